@@ -1,0 +1,1 @@
+"""Distinct sequences from any model, as an exact sample without replacement."""
