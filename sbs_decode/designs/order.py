@@ -1,0 +1,113 @@
+"""Order sampling (Rosén 1997): add independent noise to the logits and keep the k largest keys."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+from torch.distributions.utils import lazy_property
+
+from .numerics import FLOOR, NEGLIGIBLE, TINY, k_hot, relative_to_rank, uniform
+from .poisson_binomial import ExactlyKBesideOne
+from .quadrature import integrate, log_integrate
+from .weighted import WeightedDesign
+
+
+class KeyLaw(NamedTuple):
+    """Where a key falls against a threshold t, in logs."""
+
+    above: Tensor
+    below: Tensor
+    hazard: Tensor  # the key's density at t, divided by P(below)
+
+
+class OrderDesign(WeightedDesign):
+    """Every probability is an integral over the threshold t, the (k+1)-th largest key.
+
+    At a given t one unit's key equals t, and k of the other, independent keys lie above it.
+    """
+
+    @staticmethod
+    def _noise(u: Tensor) -> Tensor:
+        """Uniform draws to noise, in place."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _key_law(lead: Tensor) -> KeyLaw:
+        """The law of keys whose logits exceed the threshold by `lead`."""
+        raise NotImplementedError
+
+    @lazy_property
+    def _relative(self) -> Tensor:
+        """Logits that put the threshold near 0."""
+        return relative_to_rank(self.logits, self.k + 1)
+
+    @property
+    def _margin(self) -> float:
+        """A distance that the noise of no unit covers."""
+        return NEGLIGIBLE + math.log(self.n)
+
+    def _draw(self, count: int, generator: Generator | None) -> Tensor:
+        u = uniform((*self.batch_shape, count, self.n), self.p.device, generator).clamp_(min=TINY)
+        return self._noise(u).add_(self._relative[..., None, :]).topk(self.k, sorted=False).indices
+
+    def _marginals(self) -> Tensor:
+        marginals = self._over_thresholds(ExactlyKBesideOne.singles).clamp(0, 1)
+        return marginals.masked_fill(self._relative == -FLOOR, 1).masked_fill(self.logits.isneginf(), 0)
+
+    def _marginals_and_slopes(self) -> tuple[Tensor, Tensor]:
+        both = self._over_thresholds(lambda event: torch.cat([event.singles(), event.slopes()], -1))
+        return both[..., : self.n], both[..., self.n :]
+
+    def _joints(self) -> Tensor:
+        pairs = self._over_thresholds(
+            lambda event: event.pairs().triu(1).flatten(-2), width=max(1, self.n // 32)
+        )
+        return pairs.unflatten(-1, (self.n, self.n))
+
+    def _log_prob(self, chosen: Tensor) -> Tensor:
+        impossible = torch.where(chosen, self.logits.isneginf(), self.logits.isposinf()).any(-1)
+        # Their integrals would not converge, so the likeliest set stands in for them.
+        chosen = chosen.where(~impossible[..., None], k_hot(self._relative.topk(self.k).indices, self.n))
+
+        def log_density(t: Tensor) -> Tensor:
+            """The chosen keys lie above t, and the largest of the others is t."""
+            law = self._key_law(self._relative - t)
+            log_sides = torch.where(chosen, law.above, law.below).sum(-1, keepdim=True)
+            return log_sides + law.hazard.masked_fill(chosen, FLOOR).logsumexp(-1, keepdim=True)
+
+        best_out = self._relative.detach().masked_fill(chosen, FLOOR).amax(-1, keepdim=True)
+        worst_in = self._relative.detach().masked_fill(~chosen, -FLOOR).amin(-1, keepdim=True)
+        low, high = worst_in.minimum(best_out) - self._margin, best_out + self._margin
+        return log_integrate(log_density, low, high, chosen.numel())[..., 0].masked_fill(
+            impossible, -torch.inf
+        )
+
+    def _over_thresholds(self, quantity: Callable[[ExactlyKBesideOne], Tensor], width: int = 1) -> Tensor:
+        """∫ quantity dt, [..., m]. `width` is its memory against that of the event itself."""
+
+        def integrand(t: Tensor) -> Tensor:
+            law = self._key_law(self._relative - t)
+            density = (law.hazard + law.below).exp()
+            return quantity(ExactlyKBesideOne(law.above.exp(), law.below.exp(), density, self.k))
+
+        return integrate(
+            integrand, self._threshold_bound(-1), self._threshold_bound(1), width * self.p.numel()
+        )
+
+    @torch.no_grad()
+    def _threshold_bound(self, side: int) -> Tensor:
+        """A value [..., 1] that the threshold is all but sure not to pass, upward (1) or downward (-1).
+
+        It exceeds t when more than k keys do. Bisect on Chernoff's bound for that count.
+        """
+        tilts = side * 2.0 ** torch.arange(-8, 7).to(self.p)
+        size = self.k + (side > 0)
+        bound = torch.full_like(self.p[..., :1], side * self._margin)
+        for halvings in range(14):
+            trial = bound - side * self._margin / 2**halvings
+            law = self._key_law((self._relative - trial)[..., None, :])
+            log_tail = law.below.logaddexp(law.above + tilts[:, None]).sum(-1) - size * tilts
+            bound = trial.where(log_tail.amin(-1, keepdim=True) < -NEGLIGIBLE, bound)
+        return bound

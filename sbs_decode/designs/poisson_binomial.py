@@ -1,0 +1,72 @@
+"""Probabilities of independent inclusions that total k, by Fourier inversion.
+
+Units are in with probability p_i and out with q_i = 1 - p_i. Their number N has the generating function
+G(z) = Π(q_i + p_i·z), and P(N = k) is the mean of G(z)/z^k over enough roots of unity. Leaving a unit out
+is a division, and G vanishes quickly away from z = 1, so a few dozen roots serve for any n.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .numerics import NEGLIGIBLE, bernstein_reach
+
+
+class ExactlyK:
+    """The event N = k, for p and q [..., n]."""
+
+    def __init__(self, p: Tensor, q: Tensor, k: int) -> None:
+        angles, weights = _roots_of_unity(p.detach(), q.detach(), k)
+        self._z = torch.exp(1j * angles)[:, None]
+        factors = q[..., None, :] + p[..., None, :] * self._z  # [..., roots, n]
+        self._inverse = factors.reciprocal()
+        self._inside = p[..., None, :] * self._z * self._inverse
+        self._terms = (factors.prod(-1) * torch.polar(weights, -k * angles))[..., None]
+
+    def total(self) -> Tensor:
+        """P(N = k), [...]."""
+        return self._terms.real.sum((-2, -1))
+
+    def singles(self) -> Tensor:
+        """P(N = k, i in), [..., n]."""
+        return (self._terms * self._inside).real.sum(-2)
+
+    def pairs(self) -> Tensor:
+        """P(N = k, i and j in) for i ≠ j, [..., n, n]."""
+        return ((self._terms * self._inside).mT @ self._inside).real
+
+
+class ExactlyKBesideOne(ExactlyK):
+    """One unit m is set aside with weight f_m, and k of the others are in. Each result is a sum over m."""
+
+    def __init__(self, p: Tensor, q: Tensor, f: Tensor, k: int) -> None:
+        super().__init__(p, q, k)
+        self._aside = f[..., None, :] * self._inverse
+        any_aside = self._aside.sum(-1, keepdim=True)
+        self._terms_per_aside = self._terms
+        self._terms = self._terms * any_aside
+        self._other_aside = self._terms - self._terms_per_aside * self._aside
+
+    def singles(self) -> Tensor:
+        return (self._other_aside * self._inside).real.sum(-2)
+
+    def slopes(self) -> Tensor:
+        """The derivative of `singles` for unit i as p_i grows at the rate f_i, [..., n]."""
+        return (self._other_aside * self._aside * self._z).real.sum(-2)
+
+    def pairs(self) -> Tensor:
+        # A unit that is in cannot also be the one aside.
+        clashes = ((self._terms_per_aside * self._aside * self._inside).mT @ self._inside).real
+        return super().pairs() - clashes - clashes.mT
+
+
+def _roots_of_unity(p: Tensor, q: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The angles and weights [roots] at which G matters. Each root stands for its conjugate too."""
+    variance = (p * q).sum(-1)
+    # The mean over M roots also picks up N = k ± M, which must be out of reach. Up to 3 units are left out.
+    reach = float(((p.sum(-1) - k).abs() + bernstein_reach(variance)).max()) + 3
+    order = min(math.ceil(reach), p.shape[-1] + 1) | 1  # odd: at z = -1 a factor could be 0
+    angles = torch.arange(order // 2 + 1).to(p) * (2 * math.pi / order)
+    angles = angles[(variance.min() - 1) * (1 - angles.cos()) < NEGLIGIBLE]  # |G| ≤ exp(-var·(1 - cos θ))
+    return angles, (1 + angles.sign()) / order

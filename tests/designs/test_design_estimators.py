@@ -1,0 +1,54 @@
+"""The Horvitz-Thompson estimator and its variance estimates."""
+
+import math
+
+import pytest
+import torch
+from design_laws import TILLE, assert_near, enumerate_law, seeded
+
+from sbs_decode import designs
+from sbs_decode.designs import horvitz_thompson, horvitz_thompson_variance
+
+VALUES = [2.0, -1.0, 4.0, 3.0, 9.0, 5.0]
+
+
+@pytest.mark.parametrize(
+    "kind", [designs.ConditionalPoisson, designs.GumbelTopK, designs.Pareto, designs.Sampford]
+)
+def test_total_and_variance_are_unbiased(kind):
+    design, (samples, chances) = kind(TILLE), enumerate_law(kind, TILLE)
+    totals = horvitz_thompson(design, samples, VALUES)
+    assert_near(chances @ totals, sum(VALUES), 1e-10)
+    variance = chances @ (totals - sum(VALUES)) ** 2
+    assert_near(chances @ horvitz_thompson_variance(design, samples, VALUES), variance, 1e-9)
+
+
+def test_both_variances_are_the_textbook_one_under_equal_probabilities():
+    design, sample = designs.Sampford([0.5] * 6), torch.tensor([1, 0, 1, 0, 1, 0])
+    values = [2, math.nan, 4, math.nan, 9, math.nan]  # unsampled values are unknown
+    assert_near(horvitz_thompson(design, sample, values), 30)
+    for method in "sen_yates_grundy", "deville":
+        assert_near(horvitz_thompson_variance(design, sample, values, method), 6**2 * 0.5 * 13 / 3, 1e-10)
+
+
+def test_deville_is_nearly_unbiased_without_joints():
+    weights, values = 0.5 + torch.rand(2, 60, generator=seeded())
+    design = designs.Brewer(designs.inclusion_probabilities(weights, 20))
+    samples = design.sample([10_000], seeded())
+    estimated = horvitz_thompson_variance(design, samples, values, "deville").mean()
+    assert estimated / horvitz_thompson(design, samples, values).var() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("design", "method", "error", "cause"),
+    [
+        (designs.Systematic(TILLE), "sen_yates_grundy", ValueError, "never drawn together"),
+        (designs.Brewer(TILLE), "sen_yates_grundy", NotImplementedError, "deville"),
+        (designs.Sampford([1 / 6] * 6), "deville", ValueError, "two drawn units"),
+        (designs.Sampford(TILLE), "jackknife", ValueError, "jackknife"),
+        (designs.Sampford([0.5] * 4), "deville", ValueError, "values must have shape"),
+    ],
+)
+def test_an_impossible_variance_estimate_is_refused(design, method, error, cause):
+    with pytest.raises(error, match=cause):
+        horvitz_thompson_variance(design, design.sample(), VALUES, method)
