@@ -1,0 +1,21 @@
+"""The searches that `strategy` can name."""
+
+from collections.abc import Callable
+
+from sbs_decode.beam import Draw
+from sbs_decode.noise import Seed
+from sbs_decode.prefixes import SequenceModel
+from sbs_decode.search import stochastic_beam_search
+
+Strategy = Callable[[SequenceModel, int, Seed, int], Draw]
+"""Called with the model, k, the seed and the number of repeats."""
+
+STRATEGIES: dict[str, Strategy] = {"stochastic_beam": stochastic_beam_search}
+
+
+def find_strategy(strategy: str | Strategy) -> Strategy:
+    if callable(strategy):
+        return strategy
+    if strategy not in STRATEGIES:
+        raise ValueError(f"unknown strategy {strategy!r}: choose from {', '.join(map(repr, STRATEGIES))}")
+    return STRATEGIES[strategy]
