@@ -1,0 +1,145 @@
+"""Run logits processors and stopping criteria on open prefixes, whose rows change at every step."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation import logits_process
+
+from sbs_decode.hf.request import Request
+from sbs_decode.hf.rows import RowGroups
+
+Callback = Callable[[Tensor, Tensor | None, Tensor], Tensor]
+"""Called with the token ids `[N, L]`, the scores `[N, V]` if any, and each row's input `[N]`."""
+
+# transformers' own classes whose result for a row depends on that row alone.
+_ROW_WISE = {
+    "EosTokenCriteria",
+    "EpsilonLogitsWarper",
+    "EtaLogitsWarper",
+    "ExponentialDecayLengthPenalty",
+    "ForcedBOSTokenLogitsProcessor",
+    "ForcedEOSTokenLogitsProcessor",
+    "InfNanRemoveLogitsProcessor",
+    "LogitNormalization",
+    "MaxLengthCriteria",
+    "MinLengthLogitsProcessor",
+    "MinNewTokensLengthLogitsProcessor",
+    "MinPLogitsWarper",
+    "NoBadWordsLogitsProcessor",
+    "NoRepeatNGramLogitsProcessor",
+    "SequenceBiasLogitsProcessor",
+    "StopStringCriteria",
+    "SuppressTokensAtBeginLogitsProcessor",
+    "SuppressTokensLogitsProcessor",
+    "TemperatureLogitsWarper",
+    "TopHLogitsWarper",
+    "TopKLogitsWarper",
+    "TopPLogitsWarper",
+    "TypicalLogitsWarper",
+    "WatermarkLogitsProcessor",
+    "WhisperTimeStampLogitsProcessor",
+}
+# Those that are row-wise but for one attribute, which may have a row per input.
+_PER_INPUT_ATTRIBUTE = {
+    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_input_ids",
+    "RepetitionPenaltyLogitsProcessor": "prompt_ignore_length",
+}
+_STATEFUL = (
+    logits_process.ClassifierFreeGuidanceLogitsProcessor,
+    logits_process.SynthIDTextWatermarkLogitsProcessor,
+    logits_process.UnbatchedClassifierFreeGuidanceLogitsProcessor,
+    transformers.MaxTimeCriteria,
+)
+
+
+def adapt(callback: Any, request: Request, k: int) -> Callback:
+    """Make a processor or criterion callable on any set of rows, or refuse it by name."""
+    kind = type(callback)
+    stock_name = kind.__name__ if kind.__module__.startswith("transformers.") else None
+    if isinstance(callback, _STATEFUL):
+        raise _refusal(callback)
+    if stock_name in _ROW_WISE:
+        return lambda ids, scores, inputs: callback(ids, scores)
+    if stock_name in _PER_INPUT_ATTRIBUTE:
+        return _with_rows_of(callback, _PER_INPUT_ATTRIBUTE[stock_name], len(request.prompts))
+    if kind is transformers.PrefixConstrainedLogitsProcessor:
+        return _allow_only(callback._prefix_allowed_tokens_fn)
+    return _OnFullBeam(callback, request, k)
+
+
+def _with_rows_of(processor: Any, attribute: str, batch_size: int) -> Callback:
+    per_input, bound = getattr(processor, attribute, None), copy.copy(processor)
+
+    def process(ids: Tensor, scores: Tensor | None, inputs: Tensor) -> Tensor:
+        if isinstance(per_input, Tensor):
+            setattr(bound, attribute, per_input[inputs.to(per_input.device) * len(per_input) // batch_size])
+        return bound(ids, scores)
+
+    return process
+
+
+def _allow_only(allowed_tokens: Callable[[int, Tensor], list[int]]) -> Callback:
+    def process(ids: Tensor, scores: Any, inputs: Tensor) -> Tensor:
+        mask = torch.full_like(scores, -math.inf)
+        for row, input_index in enumerate(inputs.tolist()):
+            mask[row, allowed_tokens(input_index, ids[row])] = 0
+        return mask.add_(scores)
+
+    return process
+
+
+class _OnFullBeam:
+    """Calls unknown code with k rows per input, as beam search does, and checks that it keeps no state.
+
+    Rows trade places between steps, so state kept per row would give a wrong distribution. After each
+    call the previous one is repeated with its rows rotated, and must give the same answer.
+    """
+
+    def __init__(self, callback: Any, request: Request, k: int) -> None:
+        self.callback = callback
+        self.request = request
+        self.k = k
+        self.previous: tuple[Tensor, Tensor | None, Tensor] | None = None
+
+    def __call__(self, ids: Tensor, scores: Tensor | None, inputs: Tensor) -> Tensor:
+        prompts = self.request.prompts
+        groups = RowGroups(inputs, len(prompts), min_width=self.k)
+        # An input with nothing left to extend shows its prompt and padding, like a finished row.
+        idle = torch.nn.functional.pad(
+            prompts, (0, ids.shape[1] - prompts.shape[1]), value=self.request.pad_token_id
+        )
+        ids = torch.where(groups.counts[:, None, None] > 0, groups.to_grid(ids), idle[:, None])
+        scores = None if scores is None else groups.to_grid(scores)
+        result = self._call(ids, scores)
+        self._replay(*(self.previous or (ids, scores, result)))
+        self.previous = ids, scores, result
+        return groups.from_grid(result).clone()
+
+    def _call(self, ids: Tensor, scores: Tensor | None) -> Tensor:
+        if scores is not None:
+            return self.callback(ids.flatten(0, 1), scores.flatten(0, 1).clone()).unflatten(0, ids.shape[:2])
+        stops = torch.as_tensor(self.callback(ids.flatten(0, 1), None), dtype=torch.bool, device=ids.device)
+        return stops.expand(ids.shape[:2].numel()).reshape(ids.shape[:2]).clone()
+
+    def _replay(self, ids: Tensor, scores: Tensor | None, expected: Tensor) -> None:
+        try:
+            result = self._call(ids.roll(1, 1), None if scores is None else scores.roll(1, 1)).roll(-1, 1)
+        except Exception as error:
+            raise _refusal(self.callback) from error
+        if not torch.equal(result, expected) and not torch.allclose(
+            result, expected, 1e-4, 1e-4, equal_nan=True
+        ):
+            raise _refusal(self.callback)
+
+
+def _refusal(callback: Any) -> ValueError:
+    name = getattr(callback, "__name__", type(callback).__name__)
+    return ValueError(
+        f"{name} cannot follow a beam, whose rows fork and trade places: its result for a row must depend "
+        "only on that row's tokens and scores, not on earlier calls or on other rows"
+    )

@@ -1,0 +1,82 @@
+"""`install`: teach every model's `generate` the `strategy` argument."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from transformers import GenerationMixin
+
+from sbs_decode.hf.request import Decoder
+from sbs_decode.hf.sampling import sample
+from sbs_decode.hf.settings import passed
+
+_MARK = "_takes_strategy"
+_SIZES = ("num_beams", "num_return_sequences")
+
+
+def install() -> None:
+    """Make `model.generate(..., strategy="stochastic_beam")` work. Calling it again does nothing.
+
+    Without `strategy`, `generate` behaves exactly as before.
+    """
+    if hasattr(GenerationMixin.generate, _MARK):
+        return
+    _teach_family(GenerationMixin)
+
+    # Model classes load lazily, and many override `generate` in ways that would misread k.
+    def teach_new_subclass(cls: type, **kwargs: Any) -> None:
+        super(GenerationMixin, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+        _teach_family(cls)
+
+    GenerationMixin.__init_subclass__ = classmethod(teach_new_subclass)  # type: ignore[assignment]
+
+
+def _teach_family(cls: type) -> None:
+    generate = vars(cls).get("generate")
+    if inspect.isfunction(generate) and not vars(generate).get(_MARK):
+        cls.generate = _with_strategy(generate)  # type: ignore[attr-defined]
+    for subclass in cls.__subclasses__():
+        _teach_family(subclass)
+
+
+def _with_strategy(stock_generate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock_generate)
+    def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+        positional = _name_positional(stock_generate, args) if len(args) > 1 else {}
+        arguments = positional | kwargs
+        strategy = _setting("strategy", model, arguments)
+        if strategy is None or isinstance(kwargs.get("custom_generate"), Decoder):
+            kwargs.pop("strategy", None)
+            return stock_generate(model, *args, **kwargs)
+
+        if passed("strategy", arguments) is None and not any(passed(name, arguments) for name in _SIZES):
+            # The model's own config names the strategy, so k may stand there too.
+            arguments |= {name: _setting(name, model, arguments) for name in _SIZES}
+        wants_samples = _setting("return_dict_in_generate", model, arguments)
+        samples = sample(model, *args[:1], **arguments | {"strategy": strategy})
+        if wants_samples:
+            return samples
+        if not samples.valid.all():
+            warnings.warn(
+                "some inputs have fewer sequences than were asked for, so filler rows with no generated token "
+                "follow theirs: pass `return_dict_in_generate=True` and read `valid`",
+                stacklevel=2,
+            )
+        return samples.sequences
+
+    setattr(generate, _MARK, True)
+    return generate
+
+
+def _name_positional(generate: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
+    """The positional arguments after the first, by name."""
+    return dict(zip(list(inspect.signature(generate).parameters)[2:], args[1:], strict=False))
+
+
+def _setting(name: str, model: Any, arguments: dict[str, Any]) -> Any:
+    value = passed(name, arguments)
+    if value is not None or name in arguments:
+        return value
+    return getattr(getattr(model, "generation_config", None), name, None)

@@ -1,0 +1,116 @@
+"""`sample`: run a search on a transformers model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MaxLengthCriteria, TemperatureLogitsWarper
+
+from sbs_decode.beam import Draw
+from sbs_decode.hf.callbacks import adapt
+from sbs_decode.hf.request import Request, with_request
+from sbs_decode.hf.settings import passed, settings_in_force
+from sbs_decode.hf.stepping import Stepper
+from sbs_decode.hf.twin import inference_twin
+from sbs_decode.noise import Seed, resolve_seed
+from sbs_decode.prefixes import Prefixes, SequenceModel, check_count
+from sbs_decode.samples import Samples
+from sbs_decode.strategies import Strategy, find_strategy
+
+
+def sample(
+    model: Any,
+    inputs: Tensor | None = None,
+    *,
+    k: int | None = None,
+    seed: Seed = None,
+    repeats: int = 1,
+    strategy: str | Strategy = "stochastic_beam",
+    **generate_kwargs: Any,
+) -> Samples:
+    """Draw k distinct sequences for each input, as an exact sample without replacement.
+
+    Args:
+        model: Any model with `generate`. It is left as it was found.
+        inputs: As for `generate`, which also documents `generate_kwargs`. Temperature, top-k, top-p and
+            their kin apply only if they are passed here.
+        k: The sample size. `num_return_sequences`, or else `num_beams`, may stand in for it.
+        seed: One integer for the batch, or one per input. By default, drawn from torch's generator.
+        repeats: Independent samples per input. They follow one another in the result, whose B is then
+            `inputs * repeats`, and share the forward passes of the prefixes they have in common.
+        strategy: The name of the search to run, or the search itself.
+    """
+    size = _sample_size(k, generate_kwargs)
+    run_search = find_strategy(strategy)
+    seed = resolve_seed(seed)
+    if inputs is not None:
+        generate_kwargs["inputs"] = inputs
+
+    def decode(request: Request) -> Samples:
+        with torch.inference_mode():
+            draw = run_search(as_sequence_model(request, size), size, seed, repeats)
+        # Copies made outside inference mode can take part in autograd.
+        draw = Draw(**{name: value if value is None else value.clone() for name, value in vars(draw).items()})
+        if request.config.forced_eos_token_id is not None:
+            draw.truncated = draw.lengths == request.max_new_tokens
+        name = getattr(strategy, "__name__", strategy)
+        settings = {
+            "strategy": name if isinstance(name, str) else repr(name),
+            "seed": seed,
+            "repeats": repeats,
+        }
+        settings |= settings_in_force(request.config, request.max_new_tokens)
+        return Samples.from_draw(
+            draw, request.prompts.repeat_interleave(repeats, 0), request.pad_token_id, settings
+        )
+
+    return with_request(inference_twin(model), decode, generate_kwargs)
+
+
+def as_sequence_model(request: Request, k: int) -> SequenceModel:
+    """The distribution that a request describes, in the terms of the model-free core."""
+    prompts, stock_processors, temperature = request.prompts, list(request.processors), 1.0
+    if stock_processors and type(stock_processors[-1]) is TemperatureLogitsWarper:
+        temperature = stock_processors.pop().temperature  # the core applies it without a pass of its own
+    processors = [adapt(processor, request, k) for processor in stock_processors]
+    criteria = [adapt(each, request, k) for each in request.criteria if type(each) is not MaxLengthCriteria]
+    stepper = Stepper(request)
+    device = stepper.first_logits.device
+    state_device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
+
+    def join(prefixes: Prefixes) -> tuple[Tensor, Tensor]:
+        inputs = prefixes.inputs.to(prompts.device)
+        return torch.cat([prompts[inputs], prefixes.tokens.to(prompts.device)], 1), inputs
+
+    def step(prefixes: Prefixes) -> Tensor:
+        input_ids, inputs = join(prefixes)
+        scores = stepper(prefixes, input_ids)
+        for process in processors:
+            scores = process(
+                input_ids, scores.to(prompts.device, torch.promote_types(scores.dtype, torch.float32)), inputs
+            )
+        return scores
+
+    def is_finished(prefixes: Prefixes) -> Tensor:
+        input_ids, inputs = join(prefixes)
+        finished = torch.zeros_like(inputs, dtype=torch.bool)
+        for stops in criteria:
+            finished |= stops(input_ids, None, inputs)
+        return finished.to(state_device)
+
+    return SequenceModel(step, is_finished, request.max_new_tokens, len(prompts), temperature, state_device)
+
+
+def _sample_size(k: int | None, arguments: dict[str, Any]) -> int:
+    """k from its three spellings. Arguments come before a config, whose 1 may be only a default."""
+    names = ("num_return_sequences", "num_beams")
+    sizes = [k, *(arguments.get(name) for name in names)]
+    configured = [size for name in names if (size := passed(name, arguments)) is not None]
+    sizes += [size for size in configured if size != 1] + configured
+    size = next((size for size in sizes if size is not None), None)
+    if size is None:
+        raise ValueError("say how many sequences to draw: pass `k` to sample, or `num_beams` to generate")
+    if k is not None and arguments.get("num_return_sequences") not in (None, k):
+        raise ValueError(f"k={k} contradicts num_return_sequences={arguments['num_return_sequences']}")
+    check_count("k", size)
+    return int(size)

@@ -1,0 +1,126 @@
+"""Which generation settings shape the sampled distribution, and which are refused."""
+
+import copy
+from typing import Any
+
+from transformers import GenerationConfig
+
+from sbs_decode.prefixes import check_temperature
+
+# These apply only when the caller passes them. Taken from a checkpoint or from transformers' defaults,
+# they would silently change every estimate. Each stands with the value that turns it off.
+_OFF_UNLESS_PASSED: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "top_h": None,
+    "min_p": None,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
+
+# These apply from the checkpoint too.
+_STRUCTURAL = (
+    "min_length",
+    "eos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "bad_words_ids",
+    "sequence_bias",
+    "stop_strings",
+)
+
+_RANKS = "it steers a search for the best sequences, and a sample follows their probabilities alone"
+_DRAFTS = "drafted tokens continue one sequence, and the beam holds many"
+_PER_STEP = (
+    "the rows of the model change at every step; use `token_log_probs`, or run the model on the result"
+)
+
+# Each option with the values that ask for nothing, the first of which is used, and why others are refused.
+_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "length_penalty": ((1.0, 0.0), _RANKS),
+    "early_stopping": ((False,), _RANKS),
+    "num_beam_groups": ((1,), _RANKS),
+    "diversity_penalty": ((0.0,), _RANKS),
+    "penalty_alpha": ((None, 0.0), _RANKS),
+    "dola_layers": ((None,), _RANKS),
+    "constraints": ((None,), _RANKS),
+    "force_words_ids": ((None,), _RANKS),
+    "assistant_model": ((None,), _DRAFTS),
+    "prompt_lookup_num_tokens": ((None,), _DRAFTS),
+    "assistant_early_exit": ((None,), _DRAFTS),
+    "use_mtp": ((None, False), _DRAFTS),
+    "output_logits": ((False,), _PER_STEP),
+    "output_attentions": ((False,), _PER_STEP),
+    "output_hidden_states": ((False,), _PER_STEP),
+    "streamer": ((None,), "no token is final until the search ends"),
+    "max_time": ((None,), "sequences cut off by the clock follow no fixed distribution"),
+    "synced_gpus": ((None, False), "each process runs its own number of forward passes"),
+    "custom_generate": ((None,), "it would replace the search"),
+    "guidance_scale": (
+        (None, 1.0),
+        "UnbatchedClassifierFreeGuidanceLogitsProcessor keeps a cache that cannot follow the beam",
+    ),
+    "cache_implementation": ((None, "dynamic"), "the beam needs a cache whose number of rows can change"),
+}
+
+
+def passed(name: str, arguments: dict[str, Any]) -> Any:
+    """The caller's own value for a setting, given as an argument or in a `generation_config`."""
+    return arguments[name] if name in arguments else getattr(arguments.get("generation_config"), name, None)
+
+
+def sampler_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Arguments under which `generate` prepares one row per input and the caller's distribution."""
+    _refuse_meaningless(arguments)
+    known = vars(GenerationConfig())
+    overrides = {name: off[0] for name, (off, _) in _REFUSED.items() if name in known}
+    for name, off in _OFF_UNLESS_PASSED.items():
+        overrides[name] = off if (value := passed(name, arguments)) is None else value
+    check_temperature(overrides["temperature"])
+    overrides["temperature"] = float(overrides["temperature"])
+    overrides |= {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "output_scores": False}
+
+    others = {name: value for name, value in arguments.items() if name not in _REFUSED}
+    if arguments.get("generation_config") is None:
+        return others | overrides
+
+    # transformers deprecates settings beside a config, so they go into a copy of it. Only None cannot:
+    # it would be filled from the checkpoint.
+    config = others["generation_config"] = copy.deepcopy(arguments["generation_config"])
+    vars(config).update(overrides)
+    unset = {name: None for name, value in overrides.items() if value is None}
+    return {name: value for name, value in others.items() if name not in overrides} | unset
+
+
+def settings_in_force(config: GenerationConfig, max_new_tokens: int) -> dict[str, Any]:
+    """The settings that shaped the distribution, leaving out those that are off."""
+    settings = {"temperature": config.temperature, "max_new_tokens": max_new_tokens}
+    for name in (*_OFF_UNLESS_PASSED, *_STRUCTURAL):
+        if (value := getattr(config, name, None)) is not None and _is_on(name, value):
+            settings[name] = value
+    return settings
+
+
+def _is_on(name: str, value: Any) -> bool:
+    return value > 0 if name == "min_length" else name in _STRUCTURAL or value != _OFF_UNLESS_PASSED[name]
+
+
+def _refuse_meaningless(arguments: dict[str, Any]) -> None:
+    for name, (harmless, reason) in _REFUSED.items():
+        value = passed(name, arguments)
+        # A config may hold transformers' default of 1, but as an argument it asks for length normalisation.
+        normalises = name == "length_penalty" and arguments.get(name) == 1.0
+        if normalises or (value is not None and value not in harmless):
+            raise ValueError(f"`{name}` cannot be used when sampling without replacement: {reason}")
