@@ -46,6 +46,8 @@ class Draw:
     """`[B]`: κ, the largest Gumbel of any sequence that was not drawn."""
     log_unsampled_mass: Tensor | None = None
     """`[B]`: the log of the total probability of the sequences that were not drawn."""
+    log_weights: Tensor | None = None
+    """`[B, k]`: set in place of those three by searches that weight their own draws."""
 
 
 @dataclass

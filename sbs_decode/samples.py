@@ -44,6 +44,8 @@ class Samples(ModelOutput):
     """`[B]` float64: κ, the (k+1)-th largest Gumbel, or -inf when nothing is left."""
     log_unsampled_mass: Tensor | None = None
     """`[B]` float64: the log of the total probability of the sequences that were not drawn."""
+    log_weights: Tensor | None = None
+    """`[B, k]` float64: set in place of the last three by strategies that weight their own draws."""
     settings: dict[str, Any] = None  # type: ignore[assignment]
     """The strategy, the seed and the generation settings in force."""
 
