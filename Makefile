@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-oldest lint
+
+demo: $(VENV)/installed
+	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
+		--prefix "translate English to French: " -k 4 --temperature 0.5 --seed 0
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest
+
+test-oldest:
+	mkdir -p .venv-oldest
+	grep -vE '^(tokenizers|huggingface.hub)==' constraints.txt \
+		| sed 's/^transformers==.*/transformers==5.17.0/' > .venv-oldest/constraints.txt
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
+	touch $@ $(VENV)/installed
