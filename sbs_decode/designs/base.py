@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
-from .checks import as_floats, checked_probabilities, widen
+from .checks import as_floats, checked_probabilities
 from .numerics import k_hot
 
 
@@ -85,7 +85,7 @@ class Design(Distribution):
 
     def as_mask(self, value: Tensor) -> Tensor:
         """Checked k-hot vectors as booleans, broadcast against the batch."""
-        value = widen(torch.as_tensor(value).detach())
+        value = torch.as_tensor(value).to(self.p.device)
         if value.shape[-1:] != self.event_shape or not self.support.check(value).all():
             raise ValueError(f"a sample must be a vector of n={self.n} zeros and ones, with k={self.k} ones")
         return value.bool().expand(torch.broadcast_shapes(value.shape, self.p.shape))

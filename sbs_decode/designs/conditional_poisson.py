@@ -52,7 +52,7 @@ class ConditionalPoisson(WeightedDesign):
     def _log_prob(self, chosen: Tensor) -> Tensor:
         # The table caps large logits, which is felt only by a set that leaves such a unit out.
         kth = self.logits.detach().topk(self.k).values[..., -1:]
-        capped_by = (self.logits - kth).nan_to_num(0, torch.inf, FLOOR) - self._table.logits
+        capped_by = (self.logits - kth).nan_to_num(nan=0, posinf=torch.inf, neginf=FLOOR) - self._table.logits
         log_weight = torch.where(chosen, self._table.logits, -capped_by.clamp(min=0)).sum(-1)
         return (log_weight - self._table.log_total).masked_fill(log_weight <= FLOOR, -torch.inf)
 

@@ -23,9 +23,8 @@ class Pivotal(LineDesign):
         head, tail = (part[..., None, :].gather(-1, crosser) for part in self._heads_and_tails())
 
         # The duels inside a stratum leave one survivor, in proportion to length. It then meets the crosser.
-        survivor = self._units_at(
-            starts + (self._uniform(count, self.k, generator) * (1 - head) * self._stratum).long()
-        )
+        depth = self._uniform(count, self.k, generator) * (1 - head)
+        survivor = self._units_at(starts + (depth * self._stratum).long())
         crosser_wins = self._uniform(count, self.k, generator) * (1 - tail) < head
 
         # The loser carries the tail onward, so a survivor found in that tail is really the last loser.

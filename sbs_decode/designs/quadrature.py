@@ -9,7 +9,7 @@ from .numerics import NEGLIGIBLE
 
 _FIRST_NODES = 32
 _MOST_NODES = 2**16
-_CHUNK = 2**15  # nodes times units evaluated at once, to bound memory
+_CHUNK = 2**13  # nodes times units evaluated at once, to bound memory
 
 
 def integrate(integrand: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, cost: int) -> Tensor:
@@ -19,14 +19,14 @@ def integrate(integrand: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, 
     The error squares when the step is halved, so a change of 1e-8 means the result is good to rounding.
     """
 
-    def midpoint_rule(nodes: int, shift: float) -> Tensor:
+    def rectangle_rule(nodes: int, shift: float) -> Tensor:
         chunks = _grid(low, high, (torch.arange(nodes).to(low) + shift) / nodes).split(max(1, _CHUNK // cost))
         return sum(integrand(chunk).sum(0) for chunk in chunks) * (high - low) / nodes
 
     nodes = _FIRST_NODES
-    estimate = midpoint_rule(nodes, 0)
+    estimate = rectangle_rule(nodes, 0)
     while nodes < _MOST_NODES:
-        previous, estimate = estimate, (estimate + midpoint_rule(nodes, 0.5)) / 2
+        previous, estimate = estimate, (estimate + rectangle_rule(nodes, 0.5)) / 2
         if (estimate - previous).abs().max() < 1e-8:
             return estimate
         nodes *= 2

@@ -17,15 +17,24 @@ class Sampford(Design):
     def _table(self) -> RankTable:
         return RankTable.of(log_odds(self.p), self.p, self.k)
 
+    @lazy_property
+    def _marks(self) -> Tensor:
+        """The weight of each term of the sum, by the rank and position of its unit, band after band."""
+        q = (1 - self.p).clamp(min=TINY)
+        bands = enumerate(self._table.bands)
+        return torch.cat(
+            [self._table.log_placements(r).exp() * q[..., b.start : b.stop] for r, b in bands], -1
+        )
+
     def _draw(self, count: int, generator: Generator | None) -> Tensor:
         # Each term of the sum marks one unit of a conditional Poisson set. Draw that unit and its rank,
         # and then the units on either side of it, which are independent.
         table, device = self._table, self.p.device
-        units = torch.cat([torch.arange(band.start, band.stop, device=device) for band in table.bands])
-        ranks = torch.repeat_interleave(torch.tensor([len(band) for band in table.bands], device=device))
-        placements = torch.cat([table.log_placements(rank) for rank in range(self.k)], -1).exp()
-        marked = categorical(placements * (1 - self.p).clamp(min=TINY)[..., units], count, generator)
-        unit, rank = units[marked], ranks[marked]
+        widths, stops = torch.tensor([(len(band), band.stop) for band in table.bands], device=device).T
+        band_ends = widths.cumsum(0)
+        mark = categorical(self._marks, count, generator)
+        rank = torch.bucketize(mark, band_ends, right=True)
+        unit = stops[rank] - (band_ends[rank] - mark)
 
         before = table.draw_before(unit, generator, size=rank)
         after = table.mirror.draw_before(self.n - 1 - unit, generator, size=self.k - 1 - rank)

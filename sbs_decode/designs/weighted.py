@@ -30,7 +30,7 @@ class WeightedDesign(Design):
         given = as_floats(logits, "logits")
         logits = widen(given)
         design = cls(sigmoid_topk(logits, checked_size(logits, k)))
-        design.logits, design._dtype, design._device = logits, given.dtype, given.device  # type: ignore[method-assign]
+        design.logits, design._dtype, design._device = logits, given.dtype, given.device
         return design
 
     @classmethod

@@ -122,7 +122,7 @@ def test_a_wide_beam_of_improbable_candidates(kind):
 def test_gradients_equal_finite_differences(kind):
     def outputs(free):
         design = kind.from_logits(torch.cat([torch.tensor([-INF]), free, torch.tensor([INF])]), 3)
-        return design.marginals, design.log_prob(torch.tensor([0, 1, 0, 1, 0, 1]))
+        return design.marginals, design.joint_marginals, design.log_prob(torch.tensor([0, 1, 0, 1, 0, 1]))
 
     assert torch.autograd.gradcheck(outputs, normal(4).requires_grad_(), fast_mode=True)
 

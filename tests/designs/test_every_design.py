@@ -7,6 +7,7 @@ import torch
 from design_laws import LAWS, TILLE, assert_drawn_from, assert_frequencies, assert_near, enumerate_law, seeded
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 from sbs_decode import designs
 from sbs_decode.designs import inclusion_probabilities
@@ -125,6 +126,24 @@ def test_rows_of_a_batch_are_separate_designs(kind):
     assert_near(batch.mean[1, 2], row.marginals)
     if kind is not designs.Brewer:
         assert_near(batch.log_prob(samples)[..., 1, 2], row.log_prob(samples[..., 1, 2, :]))
+
+
+class LargestTensor(TorchFunctionMode):
+    elements = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_nothing_but_joints_needs_quadratic_memory(kind):
+    n = 2_000
+    with LargestTensor() as largest, torch.inference_mode():
+        design = kind(inclusion_probabilities(range(n), 200))
+        assert_near(design.marginals[design.sample().bool()].count_nonzero(), 200)
+    assert n <= largest.elements < n**2 / 8
 
 
 def test_a_generator_repeats_draws_and_spares_the_global_one(kind):
