@@ -1,6 +1,7 @@
 """Plot desired against actual inclusion probabilities for every design."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from sbs_decode import designs
 
 DESIRED = torch.tensor([0.07, 0.17, 0.41, 0.61, 0.83, 0.91], dtype=torch.float64)
 DRAWS = 100_000
-PANELS = {
+PANELS: dict[str, Callable[[torch.Tensor], designs.Design]] = {
     "GumbelTopK": designs.GumbelTopK,
     "DrawByDraw": designs.DrawByDraw,
     "ConditionalPoisson": designs.ConditionalPoisson,
