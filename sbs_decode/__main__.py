@@ -1,0 +1,3 @@
+from sbs_decode.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,30 @@
+"""The `sbs-decode` command. Heavy imports stay inside the `run` functions, so that `--help` is quick."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from sbs_decode.cli.errors import Parser, run_guarded
+
+# Each module's `add_parsers(subparsers)` adds its subcommands, and sets `run` to a function of the arguments.
+_SUBCOMMAND_MODULES = [
+    "sample",
+]
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        prog="sbs-decode",
+        description="Distinct sequences from a Hugging Face model, as an exact sample without replacement.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('sbs-decode')}")
+    subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name in _SUBCOMMAND_MODULES:
+        import_module(f"{__name__}.{name}").add_parsers(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    return run_guarded(build_parser().parse_args(argv))

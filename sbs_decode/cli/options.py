@@ -1,0 +1,82 @@
+"""The options that several subcommands share."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from sbs_decode.hf.text_model import TextModel
+
+MAX_K = 100_000
+
+Number = TypeVar("Number", int, float)
+
+
+def number(kind: type[Number], is_allowed: Callable[[Number], bool], wanted: str) -> Callable[[str], Number]:
+    """An argparse type whose error says what was `wanted`."""
+
+    def parse(text: str) -> Number:
+        try:
+            if is_allowed(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise ArgumentTypeError(f"must be {wanted}, got {text!r}")
+
+    return parse
+
+
+count = number(int, lambda value: value >= 1, "an integer of at least 1")
+_sample_size = number(int, lambda value: 1 <= value <= MAX_K, f"an integer from 1 to {MAX_K:,}")
+_temperature = number(float, lambda value: 0 < value < math.inf, "a finite number above 0")
+_share = number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+
+
+def add_encoding_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--encoding", default="utf-8", help="of the text that is read (default: utf-8)")
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    """MODEL, and how it is prompted and run. `load_model` reads them."""
+    parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    add = parser.add_argument_group("model").add_argument
+    add("--prefix", default="", help="put in front of each input, such as 'translate English to French: '")
+    add("--chat", action="store_true", help="send each input as a user's message, for instruct models")
+    add("--batch-size", type=count, metavar="N", help="inputs decoded at once (default: chosen from k)")
+    add("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="(default: float32 on a CPU, else the checkpoint's)",
+    )
+
+
+def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:
+    """-k, --seed, and the distribution, which `sampling_settings` reads."""
+    add = parser.add_argument_group("sampling").add_argument
+    add("-k", type=_sample_size, default=k, help="distinct sequences per input (default: %(default)s)")
+    add("--seed", type=int, default=secrets.randbits(32), metavar="N", help="(default: random)")
+    add("--temperature", type=_temperature, default=1.0, metavar="T", help="(default: 1)")
+    add("--top-k", type=count, metavar="N", help="keep the N most probable tokens at each step")
+    add("--top-p", type=_share, metavar="P", help="keep the most probable tokens that add up to P")
+    add("--min-p", type=_share, metavar="P", help="keep the tokens at least P times as probable as the best")
+    add("--max-new-tokens", type=count, metavar="N", help="(default: 512, or less if the model needs it)")
+
+
+def sampling_settings(args: Namespace) -> dict[str, Any]:
+    """The keyword arguments of `TextModel.sample`."""
+    names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "max_new_tokens")
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+def load_model(args: Namespace) -> TextModel:
+    from transformers.utils import logging
+
+    from sbs_decode.hf.text_model import TextModel
+
+    logging.disable_progress_bar()
+    return TextModel.load(args.model, args.device, args.dtype)
