@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
 from sbs_decode.beam import Draw
+from sbs_decode.estimators import UNBOUNDED, Method, Weighting, refuse_own_weights
+from sbs_decode.intervals import Estimate
+from sbs_decode.prefixes import check_count
 
 
 @dataclass
@@ -66,3 +69,76 @@ class Samples(ModelOutput):
             sequences = torch.cat([prompts.repeat_interleave(k, 0), sequences.to(prompts.device)], 1)
         fields = vars(draw) | {"tokens": tokens, "settings": settings or {}}
         return cls(sequences=sequences, sequences_scores=draw.log_probs.flatten(), **fields)
+
+    def weights(self, method: Method | None = None, *, target: Any = None) -> Tensor:
+        """`[B, k]` float64: Σ weight·f estimates the expectation of f. Arguments are as for `estimate`."""
+        return Weighting(self, method, target).log_weights.exp()
+
+    def estimate(
+        self,
+        values: Any,
+        method: Method | None = None,
+        *,
+        bounds: tuple[float, float] = UNBOUNDED,
+        level: float = 0.95,
+        target: Any = None,
+    ) -> Estimate:
+        """The expectation of a function of the sequence, for each input.
+
+        Args:
+            values: The function on each row: `[B, k]`, flat `[B * k]`, or `[B, k, ...]` for vectors.
+            method: `"unordered_set"` is unbiased and its weights sum to 1. `"importance"` is unbiased and
+                noisier, and `"normalized"` divides it by the sum of its weights. The default is the
+                first, or the strategy's own weights if it has them.
+            bounds: The range of the function over all sequences. The interval is far safer with it.
+            level: The confidence level of the interval.
+            target: The rows' log-probabilities under another distribution, to estimate under that one.
+        """
+        return Weighting(self, method, target).estimate(values, bounds, level)
+
+    def entropy(
+        self,
+        method: Method | None = None,
+        *,
+        estimator: Literal["stepwise", "surprisal"] = "stepwise",
+        level: float = 0.95,
+    ) -> Estimate:
+        """The entropy of the distribution over sequences, in nats.
+
+        `"surprisal"` is the paper's mean of -log p. `"stepwise"` has the same expectation: it adds up the
+        exact entropy of each step along the sequence.
+        """
+        if estimator not in ("stepwise", "surprisal"):
+            raise ValueError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
+        values = self.token_entropies.sum(-1) if estimator == "stepwise" else -self.log_probs
+        return self.estimate(values.clamp(min=0), method, bounds=(0, UNBOUNDED[1]), level=level)
+
+    def head(self, count: int) -> Samples:
+        """The first `count` rows: what asking for that many would have returned."""
+        if self.gumbels is None or self.threshold is None or self.log_unsampled_mass is None:
+            raise refuse_own_weights("`head`")
+        check_count("count", count)
+        batch_size, k, longest = self.tokens.shape
+        if count > k:
+            raise ValueError(f"cannot take {count} rows from a sample of {k}")
+        length = int(self.lengths[:, :count].max())
+        width = self.sequences.shape[1] - longest + length
+        per_token = ("tokens", "token_log_probs", "token_entropies")
+        per_row = ("lengths", "log_probs", "valid", "truncated", "gumbels")
+        return Samples(
+            sequences=self.sequences.unflatten(0, (batch_size, k))[:, :count, :width].flatten(0, 1),
+            sequences_scores=self.log_probs[:, :count].flatten(),
+            **{name: self[name][:, :count, :length] for name in per_token},
+            **{name: self[name][:, :count] for name in per_row},
+            threshold=self.gumbels[:, count] if count < k else self.threshold,
+            log_unsampled_mass=self.log_unsampled_mass.logaddexp(self.log_probs[:, count:].logsumexp(1)),
+            settings=dict(self.settings),
+        )
+
+    def texts(self, tokenizer: Any) -> list[list[str]]:
+        """B lists of k generated texts, without special tokens. A filler's is empty."""
+        rows = zip(self.tokens.flatten(0, 1).tolist(), self.lengths.flatten().tolist(), strict=True)
+        sequences = [tuple(ids[:length]) for ids, length in rows]
+        texts = {ids: tokenizer.decode(list(ids), skip_special_tokens=True) for ids in set(sequences)}
+        k = self.tokens.shape[1]
+        return [[texts[ids] for ids in sequences[start : start + k]] for start in range(0, len(sequences), k)]
