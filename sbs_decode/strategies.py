@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from sbs_decode.beam import Draw
+from sbs_decode.design_beams import conditional_poisson_beam_search, systematic_beam_search
 from sbs_decode.noise import Seed
 from sbs_decode.prefixes import SequenceModel
 from sbs_decode.search import stochastic_beam_search
@@ -10,7 +11,11 @@ from sbs_decode.search import stochastic_beam_search
 Strategy = Callable[[SequenceModel, int, Seed, int], Draw]
 """Called with the model, k, the seed and the number of repeats."""
 
-STRATEGIES: dict[str, Strategy] = {"stochastic_beam": stochastic_beam_search}
+STRATEGIES: dict[str, Strategy] = {
+    "stochastic_beam": stochastic_beam_search,
+    "conditional_poisson_beam": conditional_poisson_beam_search,
+    "systematic_beam": systematic_beam_search,
+}
 
 
 def find_strategy(strategy: str | Strategy) -> Strategy:

@@ -14,15 +14,24 @@ from .numerics import NEGLIGIBLE, bernstein_reach
 
 
 class ExactlyK:
-    """The event N = k, for p and q [..., n]."""
+    """The event N = k, for p and q [..., n].
 
-    def __init__(self, p: Tensor, q: Tensor, k: int) -> None:
-        angles, weights = _roots_of_unity(p.detach(), q.detach(), k)
+    `tail` holds Σp and Σp², each [...], of any number of further units so small that Σp³ is negligible.
+    """
+
+    def __init__(self, p: Tensor, q: Tensor, k: int, tail: tuple[Tensor, Tensor] | None = None) -> None:
+        mean, variance, most = p.sum(-1), (p * q).sum(-1), float(p.shape[-1])
+        if tail is not None:
+            mean, variance, most = mean + tail[0], variance + tail[0] - tail[1], math.inf
+        angles, weights = _roots_of_unity(mean.detach() - k, variance.detach(), most)
         self._z = torch.exp(1j * angles)[:, None]
         factors = q[..., None, :] + p[..., None, :] * self._z  # [..., roots, n]
         self._inverse = factors.reciprocal()
         self._inside = p[..., None, :] * self._z * self._inverse
         self._terms = (factors.prod(-1) * torch.polar(weights, -k * angles))[..., None]
+        if tail is not None:
+            first, second = (part[..., None, None] for part in tail)
+            self._terms = self._terms * (first * (self._z - 1) - second * (self._z - 1) ** 2 / 2).exp()
 
     def total(self) -> Tensor:
         """P(N = k), [...]."""
@@ -61,12 +70,14 @@ class ExactlyKBesideOne(ExactlyK):
         return super().pairs() - clashes - clashes.mT
 
 
-def _roots_of_unity(p: Tensor, q: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The angles and weights [roots] at which G matters. Each root stands for its conjugate too."""
-    variance = (p * q).sum(-1)
+def _roots_of_unity(surplus: Tensor, variance: Tensor, most: float) -> tuple[Tensor, Tensor]:
+    """The angles and weights [roots] at which G matters, given E[N] - k, Var[N] and the largest N.
+
+    Each root stands for its conjugate too.
+    """
     # The mean over M roots also picks up N = k ± M, which must be out of reach. Up to 3 units are left out.
-    reach = float(((p.sum(-1) - k).abs() + bernstein_reach(variance)).max()) + 3
-    order = min(math.ceil(reach), p.shape[-1] + 1) | 1  # odd: at z = -1 a factor could be 0
-    angles = torch.arange(order // 2 + 1).to(p) * (2 * math.pi / order)
+    reach = float((surplus.abs() + bernstein_reach(variance)).max()) + 3
+    order = math.ceil(min(reach, most + 1)) | 1  # odd: at z = -1 a factor could be 0
+    angles = torch.arange(order // 2 + 1).to(variance) * (2 * math.pi / order)
     angles = angles[(variance.min() - 1) * (1 - angles.cos()) < NEGLIGIBLE]  # |G| ≤ exp(-var·(1 - cos θ))
     return angles, (1 + angles.sign()) / order

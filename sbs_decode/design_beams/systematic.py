@@ -1,0 +1,31 @@
+"""The systematic beam: Fearnhead and Clifford's (2003) resampling of a particle filter, on prefixes.
+
+Each step includes a candidate of weight w with probability min(1, c·w), and divides w by that.
+"""
+
+import torch
+from torch import Tensor
+
+from sbs_decode.beam import Beam, Draw
+from sbs_decode.design_beams.candidates import Candidates, Split, Units
+from sbs_decode.design_beams.rule import DesignRule
+from sbs_decode.noise import Seed, uniform
+from sbs_decode.prefixes import SequenceModel
+
+
+class SystematicRule(DesignRule):
+    def parent_log_weights(self, beam: Beam) -> Tensor:
+        return beam.log_probs - self.log_inclusion
+
+    def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
+        # A certain unit covers exactly one point of the line, so the others fall as they would without it.
+        split = Split(candidates, candidates.k)
+        seats = candidates.k - split.heavy.is_present.sum(1, keepdim=True)
+        points = uniform(keys) + torch.arange(candidates.k, device=keys.device)
+        drawn = split.heavy.join(split.light_at(points / seats, seats))
+        return drawn, (drawn.log_weights - split.log_cutoff).clamp(max=0)
+
+
+def systematic_beam_search(model: SequenceModel, k: int, seed: Seed = None, repeats: int = 1) -> Draw:
+    """Draw k distinct sequences for each input, in prefix order, with unbiased weights that sum to 1."""
+    return SystematicRule.run(model, k, seed, repeats)
