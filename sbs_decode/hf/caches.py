@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, DynamicLayer, EncoderDecoderCache
+from torch.overrides import TorchFunctionMode
+from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers.generation.utils import ALL_CACHE_NAMES
 
 from sbs_decode.hf.rows import RowGroups, SharedRows
 
@@ -27,10 +30,17 @@ class Move:
     @cached_property
     def forks(self) -> tuple[Tensor, Tensor]:
         """The sources and targets of the rows that do not stay where they are."""
-        targets = (self.parents != torch.arange(len(self.parents), device=self.parents.device)).nonzero()[
-            :, 0
-        ]
+        rows = torch.arange(len(self.parents), device=self.parents.device)
+        targets = rows[self.parents != rows]
         return self.parents[targets], targets
+
+    def apply(self, state: Any) -> Any:
+        """Reorder a tensor whose first dimension is the row, or each one in nested lists and dicts."""
+        if isinstance(state, dict):
+            return {key: self.apply(value) for key, value in state.items()}
+        if isinstance(state, list | tuple):
+            return type(state)(map(self.apply, state))
+        return state.index_select(0, self.parents.to(state.device)) if isinstance(state, Tensor) else state
 
 
 class _Rows:
@@ -68,6 +78,14 @@ class _Rows:
         self.buffer[: self.rows, :, self.own_length : self.own_length + count] = states
         self.own_length += count
 
+    def keep_last(self, count: int) -> None:
+        excess = self.length - count
+        if excess > 0 and self.shared is not None:
+            self.shared = self.shared[:, :, excess:] if excess < self.shared.shape[2] else None
+            excess = self.length - count
+        if excess > 0:
+            self.buffer, self.own_length = self.buffer[:, :, excess:], self.own_length - excess
+
     def read(self) -> Tensor:
         own = self.buffer[: self.rows, :, : self.own_length] if self.own_length else None
         return own if self.shared is None else SharedRows(self.shared, self.groups, own)  # type: ignore[return-value]
@@ -82,8 +100,7 @@ class BeamLayer(DynamicLayer):
     """Takes the place of a prefilled `DynamicLayer`, which it leaves untouched."""
 
     def __init__(self, prefilled: DynamicLayer, share: bool) -> None:
-        self.is_initialized = True
-        self.dtype, self.device = prefilled.keys.dtype, prefilled.keys.device
+        vars(self).update(vars(prefilled), keys=None, values=None)
         self._keys, self._values = _Rows(prefilled.keys, share), _Rows(prefilled.values, share)
 
     @property
@@ -109,6 +126,29 @@ class BeamLayer(DynamicLayer):
         self._values.follow(move)
 
 
+class SlidingBeamLayer(BeamLayer, DynamicSlidingWindowLayer):
+    """The same for a layer that attends to its last `sliding_window` tokens."""
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        self.cumulative_length += key_states.shape[2]
+        visible = super().update(key_states, value_states)
+        self._keys.keep_last(self.sliding_window - 1)
+        self._values.keep_last(self.sliding_window - 1)
+        return visible
+
+
+_BEAM_LAYERS = {DynamicLayer: BeamLayer, DynamicSlidingWindowLayer: SlidingBeamLayer}
+
+
+def is_cache(name: str, value: Any) -> bool:
+    return value is not None and (name in ALL_CACHE_NAMES or isinstance(value, Cache))
+
+
 def beam_cache(prefilled: Any, min_shared: int = _MIN_SHARED_PROMPT) -> Any:
     """A cache for one search that starts from `prefilled` and leaves it untouched."""
     if type(prefilled) is EncoderDecoderCache:
@@ -118,14 +158,9 @@ def beam_cache(prefilled: Any, min_shared: int = _MIN_SHARED_PROMPT) -> Any:
         cache.cross_attention_cache = beam_cache(prefilled.cross_attention_cache, min_shared=0)
         return cache
     if type(prefilled) is not DynamicCache or prefilled.offloading:
-        return copy.deepcopy(prefilled)
+        return copy_of(prefilled)
     cache = copy.copy(prefilled)
-    cache.layers = [
-        BeamLayer(layer, share=layer.get_seq_length() >= min_shared)
-        if _is_plain(layer)
-        else copy.deepcopy(layer)
-        for layer in prefilled.layers
-    ]
+    cache.layers = [_beam_layer(layer, min_shared) for layer in prefilled.layers]
     return cache
 
 
@@ -142,6 +177,12 @@ def follow(cache: Any, move: Move, model: Any) -> Any:
                 layer.follow(move)
             else:
                 layer.reorder_cache(move.parents)
+    elif isinstance(cache, list):  # RWKV
+        return move.apply(cache)
+    elif hasattr(cache, "rnn_state"):  # xLSTM
+        cache.rnn_state = move.apply(cache.rnn_state)
+    elif hasattr(cache, "linear_cache"):  # MiniMax, whose `reorder_cache` misses this part
+        cache.batch_select_indices(move.parents)
     elif hasattr(cache, "reorder_cache"):
         cache.reorder_cache(move.parents)
     else:
@@ -152,5 +193,18 @@ def follow(cache: Any, move: Move, model: Any) -> Any:
     return cache
 
 
-def _is_plain(layer: Any) -> bool:
-    return type(layer) is DynamicLayer and layer.get_seq_length() > 0 and layer.keys.ndim == 4
+def copy_of(cache: Any) -> Any:
+    """A deep copy, also of a cache that was filled with gradients on, which `deepcopy` alone refuses."""
+    with _DetachedCopies():
+        return copy.deepcopy(cache)
+
+
+class _DetachedCopies(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+def _beam_layer(layer: Any, min_shared: int) -> Any:
+    if type(layer) not in _BEAM_LAYERS or not layer.get_seq_length() or layer.keys.ndim != 4:
+        return copy_of(layer)
+    return _BEAM_LAYERS[type(layer)](layer, share=layer.keys.shape[2] >= min_shared)

@@ -1,6 +1,5 @@
 """Run logits processors and stopping criteria on open prefixes, whose rows change at every step."""
 
-import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +21,6 @@ _ROW_WISE = {
     "EpsilonLogitsWarper",
     "EtaLogitsWarper",
     "ExponentialDecayLengthPenalty",
-    "ForcedBOSTokenLogitsProcessor",
     "ForcedEOSTokenLogitsProcessor",
     "InfNanRemoveLogitsProcessor",
     "LogitNormalization",
@@ -30,9 +28,6 @@ _ROW_WISE = {
     "MinLengthLogitsProcessor",
     "MinNewTokensLengthLogitsProcessor",
     "MinPLogitsWarper",
-    "NoBadWordsLogitsProcessor",
-    "NoRepeatNGramLogitsProcessor",
-    "SequenceBiasLogitsProcessor",
     "StopStringCriteria",
     "SuppressTokensAtBeginLogitsProcessor",
     "SuppressTokensLogitsProcessor",
@@ -41,13 +36,21 @@ _ROW_WISE = {
     "TopKLogitsWarper",
     "TopPLogitsWarper",
     "TypicalLogitsWarper",
-    "WatermarkLogitsProcessor",
     "WhisperTimeStampLogitsProcessor",
 }
-# Those that are row-wise but for one attribute, which may have a row per input.
-_PER_INPUT_ATTRIBUTE = {
-    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_input_ids",
-    "RepetitionPenaltyLogitsProcessor": "prompt_ignore_length",
+# Row-wise too, but they read the prompt, and would take its padding for text.
+_READ_PROMPT = {
+    "ForcedBOSTokenLogitsProcessor",
+    "NoBadWordsLogitsProcessor",
+    "NoRepeatNGramLogitsProcessor",
+    "RepetitionPenaltyLogitsProcessor",
+    "SequenceBiasLogitsProcessor",
+    "WatermarkLogitsProcessor",
+}
+# Those that `generate` builds from the padded batch of sources, each with the setting that it takes.
+_READ_SOURCE = {
+    "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size",
+    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
 }
 _STATEFUL = (
     logits_process.ClassifierFreeGuidanceLogitsProcessor,
@@ -65,22 +68,44 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
         raise _refusal(callback)
     if stock_name in _ROW_WISE:
         return lambda ids, scores, inputs: callback(ids, scores)
-    if stock_name in _PER_INPUT_ATTRIBUTE:
-        return _with_rows_of(callback, _PER_INPUT_ATTRIBUTE[stock_name], len(request.prompts))
+    if stock_name in _READ_PROMPT:
+        return _without_padding(callback, request)
+    if stock_name in _READ_SOURCE and (setting := request.settings.get(_READ_SOURCE[stock_name])):
+        return _per_input([kind(setting, source[None]) for source in _unpadded_sources(request)], request)
     if kind is transformers.PrefixConstrainedLogitsProcessor:
         return _allow_only(callback._prefix_allowed_tokens_fn)
     return _OnFullBeam(callback, request, k)
 
 
-def _with_rows_of(processor: Any, attribute: str, batch_size: int) -> Callback:
-    per_input, bound = getattr(processor, attribute, None), copy.copy(processor)
+def _without_padding(processor: Any, request: Request) -> Callback:
+    ignored = getattr(processor, "prompt_ignore_length", None)
+    if isinstance(ignored, Tensor):  # a repetition penalty that knows each input's padding
+        copies = [type(processor)(processor.penalty, length) for length in ignored.tolist()]
+        return _per_input(copies[:: max(1, len(copies) // len(request.prompts))], request, cut=False)
+    if ignored or not any(request.padding):
+        return lambda ids, scores, inputs: processor(ids, scores)
+    return _per_input([processor] * len(request.prompts), request)
 
-    def process(ids: Tensor, scores: Tensor | None, inputs: Tensor) -> Tensor:
-        if isinstance(per_input, Tensor):
-            setattr(bound, attribute, per_input[inputs.to(per_input.device) * len(per_input) // batch_size])
-        return bound(ids, scores)
+
+def _per_input(processors: list[Any], request: Request, cut: bool = True) -> Callback:
+    """Give each input's rows to its own processor, with the padding cut off."""
+    starts = [min(padding, request.prompts.shape[1]) if cut else 0 for padding in request.padding]
+
+    def process(ids: Tensor, scores: Any, inputs: Tensor) -> Tensor:
+        result = torch.empty_like(scores)
+        for index in inputs.unique().tolist():
+            rows = inputs == index
+            result[rows] = processors[index](ids[rows, starts[index] :], scores[rows])
+        return result
 
     return process
+
+
+def _unpadded_sources(request: Request) -> list[Tensor]:
+    mask = request.model_kwargs.get("attention_mask")
+    if mask is None or mask.shape != request.sources.shape:
+        return list(request.sources)
+    return [source[is_text.bool()] for source, is_text in zip(request.sources, mask, strict=True)]
 
 
 def _allow_only(allowed_tokens: Callable[[int, Tensor], list[int]]) -> Callback:
@@ -123,8 +148,11 @@ class _OnFullBeam:
     def _call(self, ids: Tensor, scores: Tensor | None) -> Tensor:
         if scores is not None:
             return self.callback(ids.flatten(0, 1), scores.flatten(0, 1).clone()).unflatten(0, ids.shape[:2])
-        stops = torch.as_tensor(self.callback(ids.flatten(0, 1), None), dtype=torch.bool, device=ids.device)
-        return stops.expand(ids.shape[:2].numel()).reshape(ids.shape[:2]).clone()
+        rows = ids.flatten(0, 1)
+        stops = torch.as_tensor(self.callback(rows, None))
+        if stops.numel() < len(rows):  # one verdict for a whole batch, so each row is made a batch
+            stops = torch.tensor([bool(self.callback(row[None], None)) for row in rows])
+        return stops.to(ids.device, torch.bool, copy=True).reshape(ids.shape[:2])
 
     def _replay(self, ids: Tensor, scores: Tensor | None, expected: Tensor) -> None:
         try:

@@ -8,9 +8,10 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from sbs_decode.hf.pipelines import without_pipeline_defaults
 from sbs_decode.hf.request import Decoder
 from sbs_decode.hf.sampling import sample
-from sbs_decode.hf.settings import passed
+from sbs_decode.hf.settings import passed, passed_or_shipped
 
 _MARK = "_takes_strategy"
 _SIZES = ("num_beams", "num_return_sequences")
@@ -36,32 +37,34 @@ def install() -> None:
 def _teach_family(cls: type) -> None:
     generate = vars(cls).get("generate")
     if inspect.isfunction(generate) and not vars(generate).get(_MARK):
-        cls.generate = _with_strategy(generate)  # type: ignore[attr-defined]
+        cls.generate = _with_strategy(generate, is_override=cls is not GenerationMixin)  # type: ignore[attr-defined]
     for subclass in cls.__subclasses__():
         _teach_family(subclass)
 
 
-def _with_strategy(stock_generate: Callable[..., Any]) -> Callable[..., Any]:
+def _with_strategy(stock_generate: Callable[..., Any], is_override: bool) -> Callable[..., Any]:
     @functools.wraps(stock_generate)
     def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         positional = _name_positional(stock_generate, args) if len(args) > 1 else {}
         arguments = positional | kwargs
-        strategy = _setting("strategy", model, arguments)
+        strategy = passed_or_shipped("strategy", model, arguments)
         if strategy is None or isinstance(kwargs.get("custom_generate"), Decoder):
-            kwargs.pop("strategy", None)
+            if not is_override:  # `strategy=None` must reach every `generate` on the way down
+                kwargs.pop("strategy", None)
             return stock_generate(model, *args, **kwargs)
 
+        arguments = without_pipeline_defaults(arguments)
         if passed("strategy", arguments) is None and not any(passed(name, arguments) for name in _SIZES):
             # The model's own config names the strategy, so k may stand there too.
-            arguments |= {name: _setting(name, model, arguments) for name in _SIZES}
-        wants_samples = _setting("return_dict_in_generate", model, arguments)
+            arguments |= {name: passed_or_shipped(name, model, arguments) for name in _SIZES}
+        wants_samples = passed_or_shipped("return_dict_in_generate", model, arguments)
         samples = sample(model, *args[:1], **arguments | {"strategy": strategy})
         if wants_samples:
             return samples
         if not samples.valid.all():
             warnings.warn(
-                "some inputs have fewer sequences than were asked for, so filler rows with no generated token "
-                "follow theirs: pass `return_dict_in_generate=True` and read `valid`",
+                "some inputs have fewer sequences than were asked for, so filler rows with no generated "
+                "token follow theirs: pass `return_dict_in_generate=True` and read `valid`",
                 stacklevel=2,
             )
         return samples.sequences
@@ -72,11 +75,7 @@ def _with_strategy(stock_generate: Callable[..., Any]) -> Callable[..., Any]:
 
 def _name_positional(generate: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
     """The positional arguments after the first, by name."""
-    return dict(zip(list(inspect.signature(generate).parameters)[2:], args[1:], strict=False))
-
-
-def _setting(name: str, model: Any, arguments: dict[str, Any]) -> Any:
-    value = passed(name, arguments)
-    if value is not None or name in arguments:
-        return value
-    return getattr(getattr(model, "generation_config", None), name, None)
+    names = [*inspect.signature(generate).parameters]
+    if "args" in names:
+        names = [*inspect.signature(GenerationMixin.generate).parameters]
+    return dict(zip(names[2:], args[1:], strict=False))

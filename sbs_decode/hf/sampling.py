@@ -1,5 +1,7 @@
 """`sample`: run a search on a transformers model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,14 +10,17 @@ from transformers import MaxLengthCriteria, TemperatureLogitsWarper
 
 from sbs_decode.beam import Draw
 from sbs_decode.hf.callbacks import adapt
+from sbs_decode.hf.padding import UnpaddedSteppers, is_misled_by_padding
 from sbs_decode.hf.request import Request, with_request
-from sbs_decode.hf.settings import passed, settings_in_force
+from sbs_decode.hf.settings import passed
 from sbs_decode.hf.stepping import Stepper
 from sbs_decode.hf.twin import inference_twin
 from sbs_decode.noise import Seed, resolve_seed
 from sbs_decode.prefixes import Prefixes, SequenceModel, check_count
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
+
+_POSITION_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
 def sample(
@@ -42,7 +47,7 @@ def sample(
     """
     size = _sample_size(k, generate_kwargs)
     run_search = find_strategy(strategy)
-    seed = resolve_seed(seed)
+    seed = resolve_seed(passed("seed", generate_kwargs) if seed is None else seed)
     if inputs is not None:
         generate_kwargs["inputs"] = inputs
 
@@ -58,8 +63,9 @@ def sample(
             "strategy": name if isinstance(name, str) else repr(name),
             "seed": seed,
             "repeats": repeats,
+            "max_new_tokens": request.max_new_tokens,
+            **request.settings,
         }
-        settings |= settings_in_force(request.config, request.max_new_tokens)
         return Samples.from_draw(
             draw, request.prompts.repeat_interleave(repeats, 0), request.pad_token_id, settings
         )
@@ -74,8 +80,9 @@ def as_sequence_model(request: Request, k: int) -> SequenceModel:
         temperature = stock_processors.pop().temperature  # the core applies it without a pass of its own
     processors = [adapt(processor, request, k) for processor in stock_processors]
     criteria = [adapt(each, request, k) for each in request.criteria if type(each) is not MaxLengthCriteria]
-    stepper = Stepper(request)
-    device = stepper.first_logits.device
+    with _naming_position_limit(request, 0):
+        stepper = UnpaddedSteppers(request) if is_misled_by_padding(request) else Stepper(request)
+    device = stepper.device
     state_device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
 
     def join(prefixes: Prefixes) -> tuple[Tensor, Tensor]:
@@ -84,7 +91,8 @@ def as_sequence_model(request: Request, k: int) -> SequenceModel:
 
     def step(prefixes: Prefixes) -> Tensor:
         input_ids, inputs = join(prefixes)
-        scores = stepper(prefixes, input_ids)
+        with _naming_position_limit(request, prefixes.tokens.shape[1]):
+            scores = stepper(prefixes, input_ids)
         for process in processors:
             scores = process(
                 input_ids, scores.to(prompts.device, torch.promote_types(scores.dtype, torch.float32)), inputs
@@ -99,6 +107,26 @@ def as_sequence_model(request: Request, k: int) -> SequenceModel:
         return finished.to(state_device)
 
     return SequenceModel(step, is_finished, request.max_new_tokens, len(prompts), temperature, state_device)
+
+
+@contextmanager
+def _naming_position_limit(request: Request, depth: int) -> Iterator[None]:
+    """Explain a failure past the model's last position. Many models can go on, so none is stopped early."""
+    try:
+        yield
+    except (IndexError, RuntimeError) as error:
+        config = request.model.config.get_text_config(decoder=True)
+        limit = next(filter(None, (getattr(config, name, None) for name in _POSITION_LIMITS)), None)
+        embeds = (
+            None if request.model.config.is_encoder_decoder else request.model_kwargs.get("inputs_embeds")
+        )
+        prompt_length = (request.prompts if embeds is None else embeds).shape[1]
+        if limit is None or prompt_length + depth <= limit or "memory" in str(error):
+            raise
+        raise ValueError(
+            f"{type(request.model).__name__} has {limit} positions, too few for a prompt of {prompt_length} "
+            f"tokens and {depth + 1} new ones: shorten the prompt or lower `max_new_tokens`"
+        ) from error
 
 
 def _sample_size(k: int | None, arguments: dict[str, Any]) -> int:

@@ -24,11 +24,11 @@ _OFF_UNLESS_PASSED: dict[str, Any] = {
     "encoder_no_repeat_ngram_size": 0,
     "exponential_decay_length_penalty": None,
     "watermarking_config": None,
+    "remove_invalid_values": False,
 }
 
 # These apply from the checkpoint too.
 _STRUCTURAL = (
-    "min_length",
     "eos_token_id",
     "pad_token_id",
     "decoder_start_token_id",
@@ -68,12 +68,19 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "max_time": ((None,), "sequences cut off by the clock follow no fixed distribution"),
     "synced_gpus": ((None, False), "each process runs its own number of forward passes"),
     "custom_generate": ((None,), "it would replace the search"),
+    "token_healing": ((False,), "it rewrites the prompt; call `model.heal_tokens` on the prompt first"),
     "guidance_scale": (
         (None, 1.0),
         "UnbatchedClassifierFreeGuidanceLogitsProcessor keeps a cache that cannot follow the beam",
     ),
-    "cache_implementation": ((None, "dynamic"), "the beam needs a cache whose number of rows can change"),
+    "cache_implementation": (
+        (None, "dynamic", "hybrid"),
+        "the beam needs a cache whose number of rows can change",
+    ),
 }
+
+NEVER_DEFAULTED = (*_OFF_UNLESS_PASSED, *_REFUSED)
+"""The settings that no one but the caller may set."""
 
 
 def passed(name: str, arguments: dict[str, Any]) -> Any:
@@ -81,40 +88,69 @@ def passed(name: str, arguments: dict[str, Any]) -> Any:
     return arguments[name] if name in arguments else getattr(arguments.get("generation_config"), name, None)
 
 
-def sampler_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Arguments under which `generate` prepares one row per input and the caller's distribution."""
+def passed_or_shipped(name: str, model: Any, arguments: dict[str, Any]) -> Any:
+    """The caller's value, or else the checkpoint's. An argument of None turns the checkpoint's off."""
+    value = passed(name, arguments)
+    return _shipped(name, model) if value is None and name not in arguments else value
+
+
+def sampler_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The settings under which `generate` prepares one row per input and the caller's distribution."""
     _refuse_meaningless(arguments)
     known = vars(GenerationConfig())
-    overrides = {name: off[0] for name, (off, _) in _REFUSED.items() if name in known}
-    for name, off in _OFF_UNLESS_PASSED.items():
-        overrides[name] = off if (value := passed(name, arguments)) is None else value
-    check_temperature(overrides["temperature"])
-    overrides["temperature"] = float(overrides["temperature"])
-    overrides |= {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "output_scores": False}
+    settings = {name: off[0] for name, (off, _) in _REFUSED.items() if name in known}
+    # A checkpoint's `use_cache=False` is left over from training.
+    for name, default in (_OFF_UNLESS_PASSED | {"use_cache": True}).items():
+        settings[name] = default if (value := passed(name, arguments)) is None else value
+    check_temperature(settings["temperature"])
+    settings["temperature"] = float(settings["temperature"])
+    return settings | {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "output_scores": False}
 
-    others = {name: value for name, value in arguments.items() if name not in _REFUSED}
+
+def with_settings(model: Any, arguments: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for `generate` in which `settings` prevail."""
+    others = {name: value for name, value in arguments.items() if name not in _REFUSED | settings}
     if arguments.get("generation_config") is None:
-        return others | overrides
+        return others | settings
 
     # transformers deprecates settings beside a config, so they go into a copy of it. Only None cannot:
     # it would be filled from the checkpoint.
     config = others["generation_config"] = copy.deepcopy(arguments["generation_config"])
-    vars(config).update(overrides)
-    unset = {name: None for name, value in overrides.items() if value is None}
-    return {name: value for name, value in others.items() if name not in overrides} | unset
+    vars(config).update(settings)
+    unset = [name for name, value in settings.items() if value is None and _shipped(name, model) is not None]
+    return others | dict.fromkeys(unset)
 
 
-def settings_in_force(config: GenerationConfig, max_new_tokens: int) -> dict[str, Any]:
-    """The settings that shaped the distribution, leaving out those that are off."""
-    settings = {"temperature": config.temperature, "max_new_tokens": max_new_tokens}
-    for name in (*_OFF_UNLESS_PASSED, *_STRUCTURAL):
-        if (value := getattr(config, name, None)) is not None and _is_on(name, value):
+def check_unchanged(config: GenerationConfig, settings: dict[str, Any], model: Any) -> None:
+    """Refuse an override of `generate` that decodes under other settings than it was given."""
+    for name in (*_OFF_UNLESS_PASSED, "do_sample", "num_beams", "num_return_sequences"):
+        if isinstance(settings[name], int | float | None) and getattr(config, name) != settings[name]:
+            raise NotImplementedError(
+                f"{type(model).__name__}.generate replaces `{name}`, so it would sample another distribution"
+            )
+
+
+def settings_in_force(
+    config: GenerationConfig, model: Any, arguments: dict[str, Any], prompt_length: int
+) -> dict[str, Any]:
+    """The settings that shape the distribution, as arguments that bring it about again."""
+    settings = {"temperature": config.temperature}
+    for name, off in _OFF_UNLESS_PASSED.items():
+        if (value := getattr(config, name)) != off:
             settings[name] = value
-    return settings
+    min_new_tokens = max(0, (config.min_length or 0) - prompt_length)
+    if min_new_tokens or _shipped("min_length", model) or _shipped("min_new_tokens", model):
+        settings["min_new_tokens"] = min_new_tokens
+    for name in _STRUCTURAL:
+        if (value := getattr(config, name)) is None:  # it may have moved into a processor or a criterion
+            value = passed_or_shipped(name, model, arguments)
+        if value is not None or _shipped(name, model) is not None:
+            settings[name] = value
+    return copy.deepcopy(settings)
 
 
-def _is_on(name: str, value: Any) -> bool:
-    return value > 0 if name == "min_length" else name in _STRUCTURAL or value != _OFF_UNLESS_PASSED[name]
+def _shipped(name: str, model: Any) -> Any:
+    return getattr(getattr(model, "generation_config", None), name, None)
 
 
 def _refuse_meaningless(arguments: dict[str, Any]) -> None:

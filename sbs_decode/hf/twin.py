@@ -1,5 +1,6 @@
 """A private stand-in for the caller's model, so that decoding never changes the original."""
 
+import copy
 from typing import TypeVar
 
 from torch import nn
@@ -8,40 +9,49 @@ from sbs_decode.hf.linear import FastLinear
 
 Module = TypeVar("Module", bound=nn.Module)
 
+# What a call can add to or replace in: PEFT and transformers register hooks as they run.
+_OWN_ATTRIBUTES = (
+    "_buffers",
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_non_persistent_buffers_set",
+    "_parameters",
+)
+
 
 def inference_twin(model: Module) -> Module:
     """The same weights in a new tree of modules, in eval mode and with faster linear layers.
 
-    Whatever a forward pass stores on a module lands on the twin, so threads can share a model.
+    Whatever a forward pass stores on a module lands on the twin, so threads can share a model. A model
+    that cannot have a twin stands for itself, and must be in eval mode already.
     """
-    twins: dict[nn.Module, nn.Module] = {}
+    modules = list(model.modules())
+    if any(map(_is_tied_to_itself, modules)):
+        if any(module.training for module in modules):
+            raise ValueError(
+                "the model is in training mode, where it has no fixed distribution: call `model.eval()` first"
+            )
+        return model
 
-    def twin_of(module: nn.Module) -> nn.Module:
-        if module in twins:
-            return twins[module]
-        if _is_instrumented(module):
-            _refuse_dropout(module)
-            return module
-        twin = twins[module] = object.__new__(type(module))
-        vars(twin).update(vars(module), training=False, _buffers=dict(module._buffers))
-        vars(twin)["_modules"] = {
-            name: None if child is None else twin_of(child) for name, child in module._modules.items()
-        }
+    twins = {module: object.__new__(type(module)) for module in modules}
+    for module, twin in twins.items():
+        state = vars(twin)
+        state.update(vars(module), training=False)
+        state.update({name: state[name].copy() for name in _OWN_ATTRIBUTES})
+        state["_modules"] = {name: twins.get(child) for name, child in module._modules.items()}  # type: ignore[arg-type]
+        if "generation_config" in state:
+            state["generation_config"] = copy.copy(state["generation_config"])
+        for name, buffer in module._buffers.items():
+            if name.endswith("inv_freq") and buffer is not None:  # LongRoPE overwrites it in place
+                twin._buffers[name] = buffer.clone()
         if FastLinear.suits(module):
             FastLinear.take_over(twin, module)
-        return twin
-
-    return twin_of(model)  # type: ignore[return-value]
+    return twins[model]  # type: ignore[return-value]
 
 
-def _is_instrumented(module: nn.Module) -> bool:
-    """Whether hooks or wrappers, such as accelerate's, are tied to this very object."""
-    compiled = module._compiled_call_impl is not None
-    return compiled or "forward" in vars(module) or bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def _refuse_dropout(module: nn.Module) -> None:
-    if any(isinstance(each, nn.Dropout) and each.training and each.p > 0 for each in module.modules()):
-        raise ValueError(
-            "dropout is active, so the model has no fixed distribution: call `model.eval()` first"
-        )
+def _is_tied_to_itself(module: nn.Module) -> bool:
+    """Whether a wrapper, such as accelerate's or a compiler's, would call the original from a twin."""
+    # RWKV rescales its weights in place, and notes on the module that it has.
+    rescales = "layers_are_rescaled" in vars(module)
+    return rescales or module._compiled_call_impl is not None or "forward" in vars(module)
