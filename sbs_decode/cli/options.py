@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     from sbs_decode.hf.text_model import TextModel
 
-MAX_K = 100_000
+MAX_K = 10_000
 
 Number = TypeVar("Number", int, float)
 
@@ -19,13 +19,13 @@ Number = TypeVar("Number", int, float)
 def number(kind: type[Number], is_allowed: Callable[[Number], bool], wanted: str) -> Callable[[str], Number]:
     """An argparse type whose error says what was `wanted`."""
 
-    def parse(text: str) -> Number:
+    def parse(argument: str) -> Number:
         try:
-            if is_allowed(value := kind(text)):
+            if is_allowed(value := kind(argument)):
                 return value
         except ValueError:
             pass
-        raise ArgumentTypeError(f"must be {wanted}, got {text!r}")
+        raise ArgumentTypeError(f"must be {wanted}, got {argument!r}")
 
     return parse
 
@@ -36,6 +36,13 @@ _temperature = number(float, lambda value: 0 < value < math.inf, "a finite numbe
 _share = number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
 
 
+def text(value: str) -> str:
+    """An argparse type. Python passes on undecodable bytes as lone surrogates, which tokenizers reject."""
+    if any("\ud800" <= character <= "\udfff" for character in value):
+        raise ArgumentTypeError(f"{value!a} is not valid text in this terminal's encoding")
+    return value
+
+
 def add_encoding_option(parser: ArgumentParser) -> None:
     parser.add_argument("--encoding", default="utf-8", help="of the text that is read (default: utf-8)")
 
@@ -44,9 +51,9 @@ def add_model_options(parser: ArgumentParser) -> None:
     """MODEL, and how it is prompted and run. `load_model` reads them."""
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     add = parser.add_argument_group("model").add_argument
-    add("--prefix", default="", help="put in front of each input, such as 'translate English to French: '")
+    add("--prefix", type=text, default="", metavar="TEXT", help="put in front of each input, as it is")
     add("--chat", action="store_true", help="send each input as a user's message, for instruct models")
-    add("--batch-size", type=count, metavar="N", help="inputs decoded at once (default: chosen from k)")
+    add("--batch-size", type=count, metavar="N", help="inputs decoded at once (default: 160 / k)")
     add("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
     add(
         "--dtype",

@@ -5,19 +5,21 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from sbs_decode.hf.linear import optimize
+from sbs_decode.hf.loading import load_pretrained
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
 
 DEFAULT_MAX_NEW_TOKENS = 512
 MAX_LINE_CHARACTERS = 1_000_000
+_MAX_PARAMETERS_TO_COPY = 500_000_000  # `optimize` doubles the memory that the weights take
 _ROWS_PER_BATCH = 160
 _BATCHES_PER_WINDOW = 8
 
@@ -38,15 +40,12 @@ class TextModel:
     @classmethod
     def load(cls, name_or_folder: str, device: Any = None, dtype: Any = None) -> TextModel:
         """Load onto the GPU if there is one: there in the checkpoint's dtype, on a CPU in float32."""
-        device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        config = AutoConfig.from_pretrained(name_or_folder)
-        family = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        model: Any = family.from_pretrained(
-            name_or_folder, dtype=dtype or ("float32" if device.type == "cpu" else "auto")
-        )
-        return cls(optimize(model.to(device)), AutoTokenizer.from_pretrained(name_or_folder))
+        model, tokenizer = load_pretrained(name_or_folder, device, dtype)
+        if model.num_parameters() <= _MAX_PARAMETERS_TO_COPY:
+            optimize(model)
+        return cls(model, tokenizer)
 
-    @property
+    @cached_property
     def max_positions(self) -> int:
         """The most tokens that the encoder or the decoder can hold."""
         config = self.model.config.get_text_config()
@@ -115,15 +114,8 @@ class TextModel:
 
     def decode(self, samples: Samples) -> list[list[str]]:
         """For each input, the generated text of its valid rows, which are its first rows."""
-        inputs = zip(samples.tokens.tolist(), samples.lengths.tolist(), strict=True)
-        return [
-            [
-                self.tokenizer.decode(ids[:length], skip_special_tokens=True)
-                for ids, length in zip(rows, lengths, strict=True)
-                if length
-            ]
-            for rows, lengths in inputs
-        ]
+        counts = samples.valid.sum(1).tolist()
+        return [texts[:count] for texts, count in zip(samples.texts(self.tokenizer), counts, strict=True)]
 
     def _tokenize(self, text: str, chat: bool) -> list[int]:
         if chat:
@@ -132,7 +124,8 @@ class TextModel:
         return self.tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
 
     def _check_fits(self, prompt: Prompt, max_new_tokens: int) -> None:
-        size, room = f"line {prompt.line} has {len(prompt.ids)} tokens", self.max_positions - len(prompt.ids)
+        size = f"line {prompt.line} has {len(prompt.ids)} tokens"
+        room = self.max_positions - len(prompt.ids)
         if room < 0 or not prompt.ids:
             raise ValueError(f"{size}, and the model allows 1 to {self.max_positions}")
         if room < max_new_tokens and not self.model.config.is_encoder_decoder:
