@@ -1,4 +1,4 @@
-"""The conditional Poisson and systematic beams, against enumeration and the designs run on every candidate."""
+"""The conditional Poisson and systematic beams, against enumeration and the plain designs."""
 
 import math
 from collections import Counter

@@ -19,8 +19,9 @@ from sbs_decode.noise import Seed, child_keys, uniform
 from sbs_decode.prefixes import SequenceModel
 from sbs_decode.vocabulary import NextTokens
 
-# No light candidate has greater odds. The draws are exact for any value, and the marginals to its square.
-_LIGHT_ODDS = 1e-3
+# No light candidate has greater odds. The draws are exact for any value, and this one keeps the marginals
+# within about 1e-6, the rounding error of a float32 logit.
+_LIGHT_ODDS = 2e-3
 _MAX_TRIALS = 32
 
 
@@ -35,9 +36,9 @@ class ConditionalPoissonRule(DesignRule):
         return beam.log_probs
 
     def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
-        # As x/(1+x) ≥ min(1, x)/2, c is at most that of a capped sample of 2k. Odds below 1/k rarely collide.
+        # As x/(1+x) ≥ min(1, x)/2, c is at most that of a capped sample of 2k. Odds of 2/k seldom collide.
         k = candidates.k
-        split = Split(candidates, 2 * k, min(_LIGHT_ODDS, 1 / k))
+        split = Split(candidates, 2 * k, min(_LIGHT_ODDS, 2 / k))
         trials = _Trials(split, k)
         attempts = torch.zeros_like(keys)
         while True:
