@@ -11,7 +11,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from toys import assert_follows, model_law, ordered_pair_law, tiny_llama, tiny_t5
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, WhisperConfig
 
 from sbs_decode.cli import main, sample
 from sbs_decode.cli.records import print_table
@@ -51,6 +51,7 @@ def saved_models(tiny_models, tmp_path_factory):
         path.unlink()
     os.truncate(folder / "cut-off/model.safetensors", 100)
     tiny_t5(num_layers=3).config.save_pretrained(folder / "one-layer-short")
+    WhisperConfig().save_pretrained(folder / "speech")
     (folder / "lines.txt").write_text("\n".join(LINES))
     (folder / "empty.txt").touch()
     return folder
@@ -151,6 +152,7 @@ def test_an_output_ends_at_a_stop_string(run):
     [
         (["./missing", "a"], "'./missing': there is no such folder"),
         (["no-tokenizer", "a"], "no tokenizer files"),
+        (["speech", "a"], "a whisper model does not generate text from text"),
         (["cut-off", "a"], "cannot load the model 'cut-off'"),
         (["one-layer-short", "a"], "lacks weights"),
         (["t5", "-f", "missing.txt"], "missing.txt: No such file"),

@@ -5,14 +5,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoTokenizer,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 
 def load_pretrained(name_or_folder: str, device: Any = None, dtype: Any = None) -> tuple[Any, Any]:
@@ -41,12 +34,8 @@ def _load_model(name_or_folder: str, dtype: Any) -> Any:
     if not path.is_dir() and (path.is_file() or path.is_absolute() or name_or_folder.startswith(".")):
         raise ValueError("there is no such folder")
     config = AutoConfig.from_pretrained(name_or_folder, trust_remote_code=False)
-    family, members = (
-        (AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
-        if config.is_encoder_decoder
-        else (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING)
-    )
-    if type(config) not in members:
+    family: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if type(config) not in family._model_mapping:
         raise ValueError(f"a {config.model_type} model does not generate text from text")
     model, report = family.from_pretrained(name_or_folder, dtype=dtype, output_loading_info=True)
     if missing := report["missing_keys"]:

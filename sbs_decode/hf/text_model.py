@@ -87,7 +87,7 @@ class TextModel:
                 self._check_fits(prompts[-1], max_new_tokens)
         return prompts
 
-    def inputs(self, batch: Sequence[Prompt]) -> dict[str, Tensor]:
+    def inputs(self, batch: Sequence[Prompt]) -> dict[str, Any]:
         """The batch as arguments of `generate`, padded on the side that the model needs."""
         side = "right" if self.model.config.is_encoder_decoder else "left"
         rows = [torch.tensor(prompt.ids) for prompt in batch]
