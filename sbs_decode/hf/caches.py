@@ -61,9 +61,7 @@ class _Rows:
             return
         # A full buffer is replaced, never written to, which also protects the prefilled tensor.
         if self.rows > self.buffer.shape[0] or self.own_length == self.buffer.shape[2]:
-            self._move_to_larger_buffer(
-                self.buffer[:, :, : self.own_length][move.parents.to(self.buffer.device)], 1
-            )
+            self._move_to_larger_buffer(move.apply(self.buffer[:, :, : self.own_length]), 1)
         elif len(move.forks[0]):
             sources, targets = (index.to(self.buffer.device) for index in move.forks)
             own = self.buffer[:, :, : self.own_length]
@@ -92,23 +90,25 @@ class _Rows:
 
     def _move_to_larger_buffer(self, own: Tensor, count: int) -> None:
         rows, heads, length, depth = own.shape
-        self.buffer = own.new_empty(rows, heads, length + count + max(_MIN_SPARE_TOKENS, length // 2), depth)
-        self.buffer[:, :, :length] = own
+        spare_rows = rows // 2 if own.is_cpu else 0  # on a CPU, memory costs nothing until it is written
+        room = length + count + max(_MIN_SPARE_TOKENS, length // 2)
+        self.buffer = own.new_empty(rows + spare_rows, heads, room, depth)
+        self.buffer[:rows, :, :length] = own
 
 
 class BeamLayer(DynamicLayer):
     """Takes the place of a prefilled `DynamicLayer`, which it leaves untouched."""
 
-    def __init__(self, prefilled: DynamicLayer, share: bool) -> None:
+    def __init__(self, prefilled: Any, share: bool) -> None:
         vars(self).update(vars(prefilled), keys=None, values=None)
         self._keys, self._values = _Rows(prefilled.keys, share), _Rows(prefilled.values, share)
 
     @property
-    def keys(self) -> Tensor:
+    def keys(self) -> Tensor:  # type: ignore[override]
         return self._keys.read()
 
     @property
-    def values(self) -> Tensor:
+    def values(self) -> Tensor:  # type: ignore[override]
         return self._values.read()
 
     def get_seq_length(self) -> int:
@@ -142,7 +142,7 @@ class SlidingBeamLayer(BeamLayer, DynamicSlidingWindowLayer):
         return visible
 
 
-_BEAM_LAYERS = {DynamicLayer: BeamLayer, DynamicSlidingWindowLayer: SlidingBeamLayer}
+_BEAM_LAYERS: dict[type, type] = {DynamicLayer: BeamLayer, DynamicSlidingWindowLayer: SlidingBeamLayer}
 
 
 def is_cache(name: str, value: Any) -> bool:
@@ -151,6 +151,7 @@ def is_cache(name: str, value: Any) -> bool:
 
 def beam_cache(prefilled: Any, min_shared: int = _MIN_SHARED_PROMPT) -> Any:
     """A cache for one search that starts from `prefilled` and leaves it untouched."""
+    cache: Any
     if type(prefilled) is EncoderDecoderCache:
         cache = copy.copy(prefilled)
         cache.is_updated = dict(prefilled.is_updated)
@@ -176,9 +177,7 @@ def follow(cache: Any, move: Move, model: Any) -> Any:
             if isinstance(layer, BeamLayer):
                 layer.follow(move)
             else:
-                layer.reorder_cache(move.parents)
-    elif isinstance(cache, list):  # RWKV
-        return move.apply(cache)
+                layer.reorder_cache(move.parents)  # type: ignore[arg-type]
     elif hasattr(cache, "rnn_state"):  # xLSTM
         cache.rnn_state = move.apply(cache.rnn_state)
     elif hasattr(cache, "linear_cache"):  # MiniMax, whose `reorder_cache` misses this part

@@ -68,28 +68,35 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
         raise _refusal(callback)
     if stock_name in _ROW_WISE:
         return lambda ids, scores, inputs: callback(ids, scores)
-    if stock_name in _READ_PROMPT:
-        return _without_padding(callback, request)
+    if stock_name in _READ_PROMPT and (process := _without_padding(callback, request)):
+        return process
     if stock_name in _READ_SOURCE and (setting := request.settings.get(_READ_SOURCE[stock_name])):
-        return _per_input([kind(setting, source[None]) for source in _unpadded_sources(request)], request)
+        return _per_input([_on_source(kind, setting, each) for each in _unpadded_sources(request)], request)
     if kind is transformers.PrefixConstrainedLogitsProcessor:
         return _allow_only(callback._prefix_allowed_tokens_fn)
     return _OnFullBeam(callback, request, k)
 
 
-def _without_padding(processor: Any, request: Request) -> Callback:
+def _without_padding(processor: Any, request: Request) -> Callback | None:
     ignored = getattr(processor, "prompt_ignore_length", None)
-    if isinstance(ignored, Tensor):  # a repetition penalty that knows each input's padding
-        copies = [type(processor)(processor.penalty, length) for length in ignored.tolist()]
-        return _per_input(copies[:: max(1, len(copies) // len(request.prompts))], request, cut=False)
-    if ignored or not any(request.padding):
+    if isinstance(ignored, Tensor):  # a repetition penalty with a length for each input
+        if ignored.tolist() != request.padding:
+            return None
+        processor = type(processor)(processor.penalty)
+    elif ignored or not any(request.padding):
         return lambda ids, scores, inputs: processor(ids, scores)
     return _per_input([processor] * len(request.prompts), request)
 
 
-def _per_input(processors: list[Any], request: Request, cut: bool = True) -> Callback:
+def _on_source(kind: Any, setting: Any, source: Tensor) -> Any:
+    if kind.__name__ == "EncoderRepetitionPenaltyLogitsProcessor":  # it may need a source for each row
+        return lambda ids, scores: kind(setting, source.expand(len(ids), -1))(ids, scores)
+    return kind(setting, source[None])
+
+
+def _per_input(processors: list[Any], request: Request) -> Callback:
     """Give each input's rows to its own processor, with the padding cut off."""
-    starts = [min(padding, request.prompts.shape[1]) if cut else 0 for padding in request.padding]
+    starts = [min(padding, request.prompts.shape[1]) for padding in request.padding]
 
     def process(ids: Tensor, scores: Any, inputs: Tensor) -> Tensor:
         result = torch.empty_like(scores)

@@ -14,10 +14,10 @@ from sbs_decode.prefixes import Prefixes
 # A model that takes `position_ids` is taken to ignore padding, and any other not to. These are the
 # exceptions, which scripts/sweep_architectures.py finds.
 _RIGHT_WITHOUT_POSITIONS = {"bloom", "falcon_mamba", "mamba", "mamba2", "mpt"}
-_WRONG_WITH_POSITIONS: set[str] = set()
+_WRONG_WITH_POSITIONS = {"git", "recurrent_gemma", "reformer"}
 
 _PER_TOKEN = ("attention_mask", "inputs_embeds", "position_ids", "token_type_ids")
-_PER_INPUT = ("encoder_attention_mask", "encoder_hidden_states")
+_PER_INPUT = ("encoder_attention_mask", "encoder_hidden_states", "pixel_values")
 
 
 def is_misled_by_padding(request: Request) -> bool:
@@ -42,12 +42,38 @@ def _rescales_positions(config: Any, request: Request) -> bool:
     return request.prompts.shape[1] + request.max_new_tokens > limit
 
 
+def unpadded_requests(request: Request) -> list[tuple[Tensor, Request]]:
+    """For each length of prompt, the indices of its inputs and their request without padding."""
+    parts = []
+    for padding in sorted(set(request.padding)):
+        inputs = (torch.tensor(request.padding) == padding).nonzero()[:, 0]
+        kwargs = {name: _unpadded(name, request, inputs, padding) for name in request.model_kwargs}
+        prompts, adapters = request.prompts[inputs, padding:], request.adapters.select(inputs)
+        parts.append((inputs, replace(request, prompts=prompts, model_kwargs=kwargs, adapters=adapters)))
+    return parts
+
+
+def _unpadded(name: str, request: Request, inputs: Tensor, padding: int) -> Any:
+    value = request.model_kwargs[name]
+    if isinstance(value, int | float | str | None) or (isinstance(value, dict) and not value):
+        return value
+    if is_cache(name, value) and hasattr(value, "get_seq_length") and not value.get_seq_length():
+        return copy_of(value)
+    if name in _PER_TOKEN and len(value) == len(request.prompts):
+        return value[inputs, padding:]
+    if name in _PER_INPUT and len(value) == len(request.prompts):
+        return value[inputs]
+    raise ValueError(
+        f"padding would change the scores of {type(request.model).__name__}, and `{name}` cannot be "
+        "split to avoid it: put prompts of equal length in each batch"
+    )
+
+
 class UnpaddedSteppers:
     """Acts as one `Stepper`, through one for each length of prompt."""
 
     def __init__(self, request: Request) -> None:
-        paddings = torch.tensor(request.padding)
-        self.groups = [_Group(request, paddings == padding, padding) for padding in set(request.padding)]
+        self.groups = [_Group(*part) for part in unpadded_requests(request)]
         self.device = self.groups[0].stepper.device
 
     def __call__(self, prefixes: Prefixes, input_ids: Tensor) -> Tensor:
@@ -57,15 +83,10 @@ class UnpaddedSteppers:
 
 
 class _Group:
-    def __init__(self, request: Request, is_member: Tensor, padding: int) -> None:
-        self.inputs, self.padding = is_member.nonzero()[:, 0], padding
-        self.rows = self.inputs
-        # Beside `inputs_embeds` there may be no prompt ids to cut.
-        self.padded_ids = min(padding, request.prompts.shape[1])
-        prompts = request.prompts[self.inputs, self.padded_ids :]
-        kwargs = {name: self._select(name, value, request) for name, value in request.model_kwargs.items()}
-        adapters = request.adapters.select(self.inputs)
-        self.stepper = Stepper(replace(request, prompts=prompts, model_kwargs=kwargs, adapters=adapters))
+    def __init__(self, inputs: Tensor, request: Request) -> None:
+        self.inputs = self.rows = inputs
+        self.prompt_length = request.prompts.shape[1]
+        self.stepper = Stepper(request)
 
     def step(self, prefixes: Prefixes, input_ids: Tensor) -> tuple[Tensor, Tensor] | None:
         """The group's rows among the prefixes, and their logits."""
@@ -77,20 +98,4 @@ class _Group:
             tokens, torch.searchsorted(self.inputs, inputs), torch.searchsorted(self.rows, parents)
         )
         self.rows = rows
-        return rows, self.stepper(own, input_ids[rows, self.padded_ids :])
-
-    def _select(self, name: str, value: Any, request: Request) -> Any:
-        if isinstance(value, int | float | str | None):
-            return value
-        if is_cache(name, value) and hasattr(value, "get_seq_length") and not value.get_seq_length():
-            return copy_of(value)
-        if name in _PER_TOKEN and (name == "inputs_embeds" or value.ndim == 2):
-            return value[self.inputs, self.padding :]
-        if name in _PER_INPUT:
-            return value[self.inputs]
-        if not len(value):
-            return value
-        raise ValueError(
-            f"padding would change the scores of {type(request.model).__name__}, and `{name}` cannot be "
-            "split to avoid it: put prompts of equal length in each batch"
-        )
+        return rows, self.stepper(own, input_ids[rows, -self.prompt_length - tokens.shape[1] :])

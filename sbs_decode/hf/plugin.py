@@ -27,17 +27,17 @@ def install() -> None:
     _teach_family(GenerationMixin)
 
     # Model classes load lazily, and many override `generate` in ways that would misread k.
-    def teach_new_subclass(cls: type, **kwargs: Any) -> None:
-        super(GenerationMixin, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+    def teach_new_subclass(cls: Any, **kwargs: Any) -> None:
+        super(GenerationMixin, cls).__init_subclass__(**kwargs)
         _teach_family(cls)
 
     GenerationMixin.__init_subclass__ = classmethod(teach_new_subclass)  # type: ignore[assignment]
 
 
-def _teach_family(cls: type) -> None:
+def _teach_family(cls: Any) -> None:
     generate = vars(cls).get("generate")
     if inspect.isfunction(generate) and not vars(generate).get(_MARK):
-        cls.generate = _with_strategy(generate, is_override=cls is not GenerationMixin)  # type: ignore[attr-defined]
+        cls.generate = _with_strategy(generate, is_override=cls is not GenerationMixin)
     for subclass in cls.__subclasses__():
         _teach_family(subclass)
 

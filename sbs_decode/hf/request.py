@@ -69,6 +69,8 @@ class Decoder:
     than the decoded tokens.
     """
 
+    sequences = None  # SeamlessM4T looks this up before it returns text as it is
+
     def __init__(self, job: Callable[[Request], Any], model: Any, arguments: dict[str, Any]) -> None:
         self.job, self.model, self.arguments = job, model, arguments
         self.settings = sampler_settings(arguments)

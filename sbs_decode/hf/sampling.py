@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import MaxLengthCriteria, TemperatureLogitsWarper
 
-from sbs_decode.beam import Draw
 from sbs_decode.hf.callbacks import adapt
 from sbs_decode.hf.padding import UnpaddedSteppers, is_misled_by_padding
 from sbs_decode.hf.request import Request, with_request
@@ -20,6 +20,7 @@ from sbs_decode.prefixes import Prefixes, SequenceModel, check_count
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
 
+_CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
 _POSITION_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
@@ -55,7 +56,7 @@ def sample(
         with torch.inference_mode():
             draw = run_search(as_sequence_model(request, size), size, seed, repeats)
         # Copies made outside inference mode can take part in autograd.
-        draw = Draw(**{name: value if value is None else value.clone() for name, value in vars(draw).items()})
+        draw = replace(draw, **{name: each.clone() for name, each in vars(draw).items() if each is not None})
         if request.config.forced_eos_token_id is not None:
             draw.truncated = draw.lengths == request.max_new_tokens
         name = getattr(strategy, "__name__", strategy)
@@ -66,6 +67,8 @@ def sample(
             "max_new_tokens": request.max_new_tokens,
             **request.settings,
         }
+        if callbacks := [name for name in _CALLBACKS if generate_kwargs.get(name)]:
+            settings["callbacks"] = callbacks  # code is not recorded, so a replay must be given it again
         return Samples.from_draw(
             draw, request.prompts.repeat_interleave(repeats, 0), request.pad_token_id, settings
         )

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
-from transformers.utils import ModelOutput
 
 from sbs_decode.hf.caches import Move, beam_cache, follow, is_cache
 from sbs_decode.hf.request import Request
@@ -23,6 +22,12 @@ class Stepper:
         self.model, self.adapters = request.model, request.adapters
         self.batch_size = len(request.prompts)
         self.kwargs = dict(request.model_kwargs)
+        if self.model.config.model_type == "rwkv":  # its cached step mixes the rows of a batch
+            self.kwargs["use_cache"] = False
+        if not self.kwargs["use_cache"] and any(is_cache(*each) for each in self.kwargs.items()):
+            raise ValueError(
+                f"{type(self.model).__name__} runs without a cache here, so it cannot take yours"
+            )
 
         self.adapters.follow(torch.arange(self.batch_size))
         before = _stored_on_modules(self.model)
@@ -61,7 +66,7 @@ class Stepper:
         self.state = {place: getattr(*place) for place in self.state}
         return self._absorb(outputs)
 
-    def _absorb(self, outputs: ModelOutput) -> Tensor:
+    def _absorb(self, outputs: Any) -> Tensor:
         self.kwargs = self.model._update_model_kwargs_for_generation(
             outputs, self.kwargs, is_encoder_decoder=self.model.config.is_encoder_decoder
         )
