@@ -4,10 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sbs_decode.decisions import minimum_bayes_risk as minimum_bayes_risk
+    from sbs_decode.hf.extending import extend as extend
     from sbs_decode.hf.linear import optimize as optimize
     from sbs_decode.hf.plugin import install as install
     from sbs_decode.hf.processor import StochasticBeamLogitsProcessor as StochasticBeamLogitsProcessor
     from sbs_decode.hf.sampling import sample as sample
+    from sbs_decode.hf.scoring import rescore as rescore
+    from sbs_decode.intervals import Estimate as Estimate
+    from sbs_decode.metrics import expected_score as expected_score
     from sbs_decode.prefixes import Prefixes as Prefixes
     from sbs_decode.prefixes import SequenceModel as SequenceModel
     from sbs_decode.samples import Samples as Samples
@@ -15,12 +20,17 @@ if TYPE_CHECKING:
 
 # Names load on first use, because importing torch and transformers takes seconds.
 _MODULES = {
+    "Estimate": "intervals",
     "Prefixes": "prefixes",
     "Samples": "samples",
     "SequenceModel": "prefixes",
     "StochasticBeamLogitsProcessor": "hf.processor",
+    "expected_score": "metrics",
+    "extend": "hf.extending",
     "install": "hf.plugin",
+    "minimum_bayes_risk": "decisions",
     "optimize": "hf.linear",
+    "rescore": "hf.scoring",
     "sample": "hf.sampling",
     "stochastic_beam_search": "search",
 }

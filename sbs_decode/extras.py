@@ -8,4 +8,5 @@ def import_extra(name: str) -> ModuleType:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(f'this needs {name}: pip install "sbs-decode[metrics]"') from error
+        advice = 'run `pip install ".[metrics]"` in the sbs-decode source folder'
+        raise ModuleNotFoundError(f"{name} is not installed: {advice}", name=name) from error

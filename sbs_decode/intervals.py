@@ -88,9 +88,12 @@ def unseen_shifts(
 ) -> Range:
     """The effect of moving `weight` `[B]` from `centre` `[B, D]` to each end of the range.
 
-    Where no limit is known, the most extreme of `values` `[B, k, D]` stands in for it.
+    An end with no limit is guessed from `values` `[B, k, D]`. Their extreme is too near when the tail is
+    heavy, as that of entropy is, so it is moved out by the width of the range known so far.
     """
     low, high = limits
     lowest = values.masked_fill(~valid[..., None], math.inf).amin(1) if math.isinf(low) else low
     highest = values.masked_fill(~valid[..., None], -math.inf).amax(1) if math.isinf(high) else high
-    return Range(*(weight[:, None] * gap.clamp(min=0) for gap in (centre - lowest, highest - centre)))
+    width = highest - lowest
+    gaps = (centre - lowest + width * math.isinf(low), highest - centre + width * math.isinf(high))
+    return Range(*(weight[:, None] * gap.clamp(min=0) for gap in gaps))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -35,6 +36,15 @@ class Scores(NamedTuple):
 class ExpectedScore(Estimate):
     signature: str = ""
     """sacrebleu's record of how the sentences were scored."""
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self]) -> Self:
+        signatures = {part.signature for part in parts}
+        if len(signatures) > 1:
+            signatures = {re.sub(r"^nrefs:\w+", "nrefs:var", signature) for signature in signatures}
+        if len(signatures) > 1:
+            raise ValueError(f"these scores were made in different ways: {' and '.join(sorted(signatures))}")
+        return replace(super().cat(parts), signature=signatures.pop())
 
 
 def sentence_scores(

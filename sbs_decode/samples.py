@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from sbs_decode.answers import answer_entropy, group_weights
 from sbs_decode.beam import Draw
 from sbs_decode.estimators import UNBOUNDED, Method, Weighting, refuse_own_weights
 from sbs_decode.intervals import Estimate
 from sbs_decode.prefixes import check_count
+from sbs_decode.reinforce import reinforce_coefficients
 
 
 @dataclass
@@ -67,7 +70,7 @@ class Samples(ModelOutput):
         sequences = tokens.flatten(0, 1)
         if prompts is not None:
             sequences = torch.cat([prompts.repeat_interleave(k, 0), sequences.to(prompts.device)], 1)
-        fields = vars(draw) | {"tokens": tokens, "settings": settings or {}}
+        fields: dict[str, Any] = vars(draw) | {"tokens": tokens, "settings": settings or {}}
         return cls(sequences=sequences, sequences_scores=draw.log_probs.flatten(), **fields)
 
     def weights(self, method: Method | None = None, *, target: Any = None) -> Tensor:
@@ -112,6 +115,25 @@ class Samples(ModelOutput):
             raise ValueError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
         values = self.token_entropies.sum(-1) if estimator == "stepwise" else -self.log_probs
         return self.estimate(values.clamp(min=0), method, bounds=(0, UNBOUNDED[1]), level=level)
+
+    def group(self, keys: Any, method: Method | None = None) -> list[dict[Hashable, float]]:
+        """For each input, the summed weight of each key, heaviest first.
+
+        `keys` holds one hashable per row, such as its text or final answer: B lists of k, or B * k flat.
+        """
+        return group_weights(keys, self.weights(method), self.valid)
+
+    def vote(self, keys: Any, method: Method | None = None) -> list[Hashable]:
+        """For each input, the key with the most weight. A tie goes to the one drawn first."""
+        return [next(iter(groups)) for groups in self.group(keys, method)]
+
+    def answer_entropy(self, keys: Any, method: Method | None = None) -> Tensor:
+        """`[B]`: the entropy of the keys' weights in nats. It is too low while keys remain unseen."""
+        return answer_entropy(self.group(keys, method)).to(self.log_probs.device)
+
+    def reinforce_coefficients(self, rewards: Any, method: Method | None = None) -> Tensor:
+        """`[B, k]`: c such that Σ c·∇log p estimates the gradient of the expected reward without bias."""
+        return reinforce_coefficients(self, rewards, method)
 
     def head(self, count: int) -> Samples:
         """The first `count` rows: what asking for that many would have returned."""

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_NODES = 128
-_SCOUT_NODES = 32
+_NODES = 96
+_SCOUT_NODES = 24
 _NEGLIGIBLE_LOG_DENSITY = -50.0
 _CHUNK_ELEMENTS = 2**18
 # Outside this range of φ - κ, q equals p / e^κ or 1 to the last bit, and `exp` is slow where it underflows.

@@ -1,0 +1,32 @@
+"""Vote on a final answer: distinct replies that end in the same number add up their weights."""
+
+import re
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sbs_decode
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Q: How many legs does a dog have?\nA: A dog has 4 legs.\nQ: How many days are in a week?\nA:"
+
+
+def final_answer(reply: str) -> str | None:
+    numbers = re.findall(r"\d+", reply)
+    return numbers[-1] if numbers else None
+
+
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+inputs = tokenizer(PROMPT, return_tensors="pt")
+
+ends = tokenizer.convert_tokens_to_ids([".", tokenizer.eos_token])
+samples = sbs_decode.sample(
+    model, **inputs, k=12, seed=0, temperature=0.7, max_new_tokens=16, eos_token_id=ends
+)
+answers = [final_answer(reply) for reply in samples.texts(tokenizer)[0]]
+
+for answer, weight in samples.group(answers)[0].items():
+    print(f"{answer}: weight {weight:.3f}, rows {answers.count(answer)}")
+print(f"vote: {samples.vote(answers)[0]}")
+print(f"entropy over answers: {samples.answer_entropy(answers).item():.3f} nats")

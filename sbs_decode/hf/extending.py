@@ -1,0 +1,49 @@
+"""`extend`: continue a sample without repeating a sequence."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sbs_decode.estimators import refuse_own_weights
+from sbs_decode.hf.recorded import recorded_arguments
+from sbs_decode.hf.sampling import sample
+from sbs_decode.prefixes import check_count
+from sbs_decode.samples import Samples
+
+
+def extend(
+    model: Any, samples: Samples, inputs: Tensor | None = None, *, n: int, **generate_kwargs: Any
+) -> Samples:
+    """The sample with n more rows per input: what asking for k + n at once would have returned.
+
+    Pass the same model and inputs as before, and any processors and criteria. The seed and the other
+    settings come from the sample. The search runs again, so this costs as much as drawing k + n.
+    """
+    if samples.threshold is None:
+        raise refuse_own_weights("`extend`")
+    if "seed" not in samples.settings:
+        raise ValueError("this sample does not record its seed: only a result of `sample` can be extended")
+    check_count("n", n)
+    k = samples.valid.shape[1]
+    search = {"k": k + n, "seed": samples.settings["seed"], "repeats": samples.settings["repeats"]}
+    arguments = recorded_arguments(samples, inputs, generate_kwargs)
+    arguments.pop("num_return_sequences", None)  # it is the old k
+    longer = sample(model, **arguments | search)
+    if not _is_same(longer.head(k), samples, model.dtype):
+        raise ValueError(
+            "this sample cannot be extended, because the search no longer finds its rows and probabilities: "
+            "the model, inputs or settings differ from those it was drawn with, or half precision "
+            "has rounded differently"
+        )
+    return longer
+
+
+def _is_same(again: Samples, original: Samples, dtype: torch.dtype) -> bool:
+    # A wider beam rounds the model's logits differently, and a low temperature magnifies that.
+    tolerance = 3 * torch.finfo(dtype).eps ** 0.5 / min(1, original.settings["temperature"])
+    return (
+        torch.equal(again.sequences.cpu(), original.sequences.cpu())
+        and torch.equal(again.lengths.cpu(), original.lengths.cpu())
+        and torch.allclose(again.token_log_probs.cpu(), original.token_log_probs.cpu(), 0, tolerance)
+    )

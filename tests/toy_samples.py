@@ -1,0 +1,50 @@
+"""Samples of toy models, and checks of estimates against enumeration."""
+
+import math
+
+import torch
+from toys import drawn, markov_model
+
+from sbs_decode import Samples, stochastic_beam_search
+
+
+def toy_samples(logits, max_length, k, repeats=1, temperature=1.0, seed=0):
+    model = markov_model(logits, max_length, temperature=temperature)
+    return Samples.from_draw(stochastic_beam_search(model, k, seed, repeats))
+
+
+def sample_of(log_probs, log_unsampled_mass):
+    """A sample of one input with these probabilities, for what reads no token."""
+    log_probs, log_mass = log_probs.double()[None], log_unsampled_mass.double()[None]
+    return Samples(
+        sequences=torch.zeros(log_probs.shape[1], 1),
+        log_probs=log_probs,
+        valid=log_probs > -math.inf,
+        threshold=log_mass,
+        log_unsampled_mass=log_mass,
+        settings={},
+    )
+
+
+def values_of(function, samples):
+    """`function` of each row's tokens, `[B, k]`, with NaN for fillers."""
+    k = samples.valid.shape[1]
+    rows = [[*map(function, row)] + [math.nan] * (k - len(row)) for row in drawn(samples)]
+    return torch.tensor(rows, dtype=torch.float64)
+
+
+def expectation(function, law):
+    return sum(math.exp(log_prob) * function(sequence) for sequence, log_prob in law.items())
+
+
+def z_scores(estimates, truth):
+    """How many standard errors the mean of independent `estimates` `[n, ...]` lies from the truth."""
+    return (estimates.mean(0) - truth).abs() / (estimates.std(0) / len(estimates) ** 0.5 + 1e-12)
+
+
+def assert_unbiased(estimates, truth):
+    assert z_scores(estimates, truth).max() < 4
+
+
+def coverage(interval, truth):
+    return ((interval.low - 1e-12 <= truth) & (truth <= interval.high + 1e-12)).double().mean()
