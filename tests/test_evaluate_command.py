@@ -1,0 +1,112 @@
+import json
+from pathlib import Path
+
+import pytest
+import sacrebleu
+from test_sample_command import ids, tiny_tokenizer
+from toy_samples import expectation
+from toys import EOS, model_law, tiny_t5
+
+from sbs_decode.cli import main
+
+FILES = {"source": "a b c\n\nb\nc c a\n", "first": "a b\n\nb a\nc\n", "second": "b\n\n\na a\n"}
+SENTENCES = {1: ("a b c", ["a b", "b"]), 3: ("b", ["b a"]), 4: ("c c a", ["c", "a a"])}
+
+
+@pytest.fixture(scope="module")
+def saved_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_t5().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def evaluate(saved_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, text in FILES.items():
+        Path(name).write_text(text)
+
+    def evaluate(arguments):
+        capsys.readouterr()
+        status = main(["evaluate", saved_model, "--seed=0", "--max-new-tokens=2", *arguments.split()])
+        return status, *capsys.readouterr()
+
+    return evaluate
+
+
+def records(result):
+    status, out, err = result
+    assert (status, err) == (0, "")
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def enumerated(source, references):
+    law, tokenizer = model_law(tiny_t5(), ids(source), 2, temperature=1.5), tiny_tokenizer()
+
+    def expected(metric):
+        return expectation(
+            lambda tokens: metric(tokenizer.decode(tokens, skip_special_tokens=True), references).score, law
+        )
+
+    return {
+        "bleu": expected(sacrebleu.sentence_bleu),
+        "chrf": expected(sacrebleu.sentence_chrf),
+        "entropy": -expectation(law.get, law),
+        "truncated": expectation(lambda tokens: tokens[-1] != EOS, law),
+    }
+
+
+@pytest.fixture(scope="module")
+def truths():
+    """For each sentence, then for their mean."""
+    rows = [enumerated(*pair) for pair in SENTENCES.values()]
+    return [*rows, {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]}]
+
+
+def test_the_whole_support_gives_exact_figures(evaluate, truths):
+    found = records(evaluate("source first second -k 30 --temperature 1.5 --batch-size 1"))
+    assert [record.get("line") for record in found] == [*SENTENCES, None]
+    for record, truth in zip(found, truths, strict=True):
+        assert record["format_version"] == 1
+        assert record["truncated_mass"] == pytest.approx(truth["truncated"], abs=1e-5)
+        for name in ("bleu", "chrf", "entropy"):
+            figures = [record[name]["value"], *record[name]["interval"], *record[name]["bounds"]]
+            assert figures == pytest.approx([truth[name]] * 5, abs=1e-3)
+    assert found[-1]["sentences"] == 3
+    assert found[-1]["signatures"]["bleu"].startswith("nrefs:var|case:mixed|eff:yes|tok:13a")
+
+
+@pytest.mark.parametrize("k", [1, 8])
+def test_intervals_hold_the_truth_whatever_the_batch(evaluate, truths, k):
+    command = f"source first second -k {k} --temperature 1.5 --batch-size "
+    for together, alone, truth in zip(*(records(evaluate(command + n)) for n in "31"), truths, strict=True):
+        for name in ("bleu", "chrf", "entropy"):
+            assert together[name]["value"] == pytest.approx(alone[name]["value"], abs=1e-3)
+            low, high = together[name]["interval"]
+            assert low < truth[name] < (high or float("inf"))
+            assert (together[name]["stderr"] is None) == (k == 1)
+
+
+def test_the_table_shows_the_same_figures(evaluate):
+    mean = records(evaluate("source first -k 4 --tokenize char"))[-1]["bleu"]
+    _, out, _ = evaluate("source first -k 4 --tokenize char --format table")
+    lines = out.splitlines()
+    assert [line.split()[0] for line in lines[:5]] == ["line", "1", "3", "4", "mean"]
+    assert "{:.2f} [{:.2f}, {:.2f}]".format(mean["value"], *mean["interval"]) in lines[4]
+    assert "95% intervals, k=4, temperature 1, seed 0\nBLEU: nrefs:1|case:mixed|eff:yes|tok:char" in out
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("a\nb\n", "the line counts differ: source has 4 and other has 2"),
+        ("a\n\n\nb\n", "line 3 of source has no reference"),
+        ("a\na\na\na\n", "line 2 of source is blank, but has a reference"),
+    ],
+)
+def test_misaligned_files_are_refused(evaluate, reference, message):
+    Path("other").write_text(reference)
+    status, out, err = evaluate("source other")
+    assert (status, out) == (1, "")
+    assert message in err
