@@ -147,7 +147,7 @@ def test_weights_equal_those_of_the_design_on_a_whole_large_vocabulary(strategy,
 @both_beams
 def test_every_part_of_a_large_vocabulary_is_drawn_as_often_as_the_design_says(strategy):
     vocab_size, k, repeats = 4001, 4, 2000
-    logits = -0.9 * torch.arange(vocab_size).log1p().double()
+    logits = -1.4 * torch.arange(vocab_size).log1p().double()
     _, log_marginals = plain_design(strategy, *[logits.log_softmax(0)] * 2, k)
     tokens = STRATEGIES[strategy](markov_model(logits[None], 1), k, 0, repeats).tokens[..., 0]
     one_each = tokens[range(repeats), torch.arange(repeats) % k]
@@ -188,6 +188,15 @@ def test_rows_are_distinct_and_fill_the_beam(strategy, vocab_size, max_length, k
         torch.testing.assert_close(draw.log_weights, draw.log_probs, atol=1e-9, rtol=0)
     if strategy == SYSTEMATIC:
         assert draw.log_weights.exp().sum(1).tolist() == pytest.approx([1, 1])
+
+
+@both_beams
+@pytest.mark.parametrize("mask", [-1e9, -1e20, torch.finfo(torch.float32).min])
+def test_tokens_masked_by_a_finite_number_displace_no_others(strategy, mask):
+    logits = random_logits(6).float()
+    logits[:, 2:] = mask
+    draw = STRATEGIES[strategy](markov_model(logits, 3), 9, 0, 2)
+    assert draw.log_weights.exp().sum(1).tolist() == pytest.approx([1, 1])
 
 
 @both_beams

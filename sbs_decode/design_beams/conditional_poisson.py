@@ -22,7 +22,7 @@ from sbs_decode.vocabulary import NextTokens
 # No light candidate has greater odds. The draws are exact for any value, and this one keeps the marginals
 # within about 1e-6, the rounding error of a float32 logit.
 _LIGHT_ODDS = 2e-3
-_MAX_TRIALS = 32
+_MAX_TRIALS = 32  # per proposal; about one in √k fits
 
 
 class ConditionalPoissonRule(DesignRule):
@@ -67,9 +67,10 @@ class _Trials:
         log_odds = _log_odds(split.heavy.log_weights)
         anchor = log_odds[:, k - 1, None].maximum(split.log_cutoff)
         # Where there are fewer than k candidates, gaps fill the set.
-        logits = (log_odds - anchor).masked_fill(
-            ~split.heavy.is_present & (self.ranks < k) & (split.light_total == 0), math.inf
-        )
+        fills = ~split.heavy.is_present & (self.ranks < k) & (split.light_total == 0)
+        logits = (log_odds - anchor).masked_fill(fills, math.inf)
+
+        # Bisect for log c. It decides how soon a draw is accepted, and has no effect on its law.
         light_odds = split.light_total * (split.log_cutoff - anchor).exp()
         shift = torch.zeros_like(anchor)
         for halvings in range(16):
@@ -78,18 +79,18 @@ class _Trials:
         self.logits, self.log_c = logits + shift, shift - anchor
         self.cutoff = split.log_cutoff.exp()
         self.cutoff_odds = (split.log_cutoff - anchor + shift).exp()
+        """`[B, 1]`: c times the cutoff, which turns light weights into odds."""
 
     def propose(self, keys: Tensor) -> tuple[Units, Units, Tensor]:
         """Heavy and light candidates, and whether `[B, 1]` to accept them as the draw."""
-        heavy_keys, count_keys, light_keys, thinning_keys = child_keys(keys, keys.new_tensor(range(4))).mT[
-            ..., None
-        ]
+        streams = child_keys(keys, torch.arange(4, device=keys.device))
+        heavy_keys, count_keys, light_keys, thinning_keys = streams.split(1, 1)
         trials = torch.arange(min(_MAX_TRIALS, 4 * math.isqrt(self.k)), device=keys.device)
         noise = uniform(child_keys(child_keys(heavy_keys, trials)[..., None], self.split.heavy.ids[:, None]))
         included = noise < self.logits.sigmoid()[:, None]
         seats = self.k - included.sum(-1)
 
-        # Take the first trial in which the process makes as many hits as there are seats left.
+        # A trial fits in proportion to the chance that the process makes one hit for each seat left.
         rate = self.split.light_total * self.cutoff_odds / (1 - self.cutoff)
         log_chances = _log_poisson(seats.double(), rate) - _log_poisson(rate.floor(), rate)
         fits, first = (uniform(child_keys(count_keys, trials)).log() < log_chances).max(1, keepdim=True)

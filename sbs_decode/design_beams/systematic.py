@@ -19,10 +19,12 @@ class SystematicRule(DesignRule):
 
     def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
         # A certain unit covers exactly one point of the line, so the others fall as they would without it.
-        split = Split(candidates, candidates.k)
-        seats = candidates.k - split.heavy.is_present.sum(1, keepdim=True)
-        points = uniform(keys) + torch.arange(candidates.k, device=keys.device)
-        drawn = split.heavy.join(split.light_at(points / seats, seats))
+        k = candidates.k
+        split = Split(candidates, k)
+        certain = Units(*(field[:, :k] for field in split.heavy))  # at -1e17, more can round to the cutoff
+        seats = k - certain.is_present.sum(1, keepdim=True)
+        points = uniform(keys) + torch.arange(k, device=keys.device)
+        drawn = certain.join(split.light_at(points / seats, seats))
         return drawn, (drawn.log_weights - split.log_cutoff).clamp(max=0)
 
 
