@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
 
@@ -13,12 +14,15 @@ from sbs_decode.hf.rows import RowGroups, SharedRows
 from sbs_decode.prefixes import Prefixes
 
 _STATELESS = (Tensor, int, float, str, list, tuple, dict, type(None))
+# In transformers 5.17 these have faults of their own, in masks, positions or the reordering of caches.
+_FAULTY_BEFORE_5_27 = {"deepseek_v4", "doge", "git", "qwen4_exp", "qwen4_exp_text"}
 
 
 class Stepper:
     """Gives the raw next-token logits of prefixes. It can be searched more than once on one prefill."""
 
     def __init__(self, request: Request) -> None:
+        _check_version(request.model)
         self.model, self.adapters = request.model, request.adapters
         self.batch_size = len(request.prompts)
         self.kwargs = dict(request.model_kwargs)
@@ -117,6 +121,12 @@ class Stepper:
         for name, value in prefilled.items():
             outputs[name] = share(value)
         return outputs
+
+
+def _check_version(model: Any) -> None:
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    if model.config.model_type in _FAULTY_BEFORE_5_27 and version < (5, 27):
+        raise NotImplementedError(f"{type(model).__name__} needs transformers 5.27 or later to score rightly")
 
 
 def _row_dim(name: str, value: Tensor) -> int:

@@ -15,7 +15,6 @@ _OWN_ATTRIBUTES = (
     "_forward_hooks",
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
-    "_non_persistent_buffers_set",
     "_parameters",
 )
 

@@ -8,7 +8,7 @@ from toys import assert_rescores, drawn, padded_batch
 from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 
 from sbs_decode import optimize, sample, stochastic_beam_search
-from sbs_decode.hf import linear
+from sbs_decode.hf import linear, stepping
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
@@ -200,3 +200,10 @@ def test_an_override_that_replaces_a_setting_is_refused():
 
     with pytest.raises(NotImplementedError, match="replaces `top_k`"):
         sample(TopFive(tiny_model("llama").config), torch.tensor([[3]]), k=2, max_new_tokens=2)
+
+
+def test_a_model_with_a_known_fault_in_old_transformers_is_refused(monkeypatch):
+    model = tiny_model("doge")
+    monkeypatch.setattr(stepping.transformers, "__version__", "5.17.0")
+    with pytest.raises(NotImplementedError, match=r"needs transformers 5\.27"):
+        sample(model, torch.tensor([[3]]), k=2, max_new_tokens=2)
