@@ -97,6 +97,12 @@ def test_the_table_shows_the_same_figures(evaluate):
     assert "95% intervals, k=4, temperature 1, seed 0\nBLEU: nrefs:1|case:mixed|eff:yes|tok:char" in out
 
 
+def test_a_reference_scores_the_same_however_it_was_saved(evaluate):
+    Path("clean").write_bytes("a \xe9 b\n\nb \xe0\nc\n".encode())
+    Path("saved").write_bytes("\ufeffa e\u0301 b \r\n\r\nb a\u0300\r\nc\r\n\r\n".encode())
+    assert records(evaluate("source saved -k 5")) == records(evaluate("source clean -k 5"))
+
+
 @pytest.mark.parametrize(
     ("reference", "message"),
     [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import unicodedata
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
@@ -74,7 +75,8 @@ def run(args: Namespace) -> None:
         finish({line: {} for line, source in enumerate(sources, 1) if not source})
         for batch in batches(prompts, args.k, args.batch_size):
             samples = model.sample(batch, tokenizer=model.tokenizer, **settings)
-            pairs = samples.texts(model.tokenizer), [references[prompt.line - 1] for prompt in batch]
+            texts = [*map(_composed, samples.texts(model.tokenizer))]
+            pairs = texts, [references[prompt.line - 1] for prompt in batch]
             bleu = expected_score(samples, *pairs, "bleu", level=args.level, tokenize=args.tokenize)
             chrf = expected_score(samples, *pairs, "chrf", level=args.level)
             entropy, truncated = samples.entropy(level=args.level), samples.estimate(samples.truncated)
@@ -93,7 +95,7 @@ def run(args: Namespace) -> None:
 
 def _read_test_set(args: Namespace) -> tuple[list[str], list[list[str]]]:
     """The sources and each one's references. A line that is blank on one side only betrays a misalignment."""
-    sources, *files = read_aligned([args.source, *args.references], args.encoding)
+    sources, *files = map(_composed, read_aligned([args.source, *args.references], args.encoding))
     references = [[text for text in texts if text] for texts in zip(*files, strict=True)]
     for line, (source, group) in enumerate(zip(sources, references, strict=True), 1):
         if source and not group:
@@ -101,6 +103,11 @@ def _read_test_set(args: Namespace) -> tuple[list[str], list[list[str]]]:
         if group and not source:
             raise ValueError(f"line {line} of {args.source} is blank, but has a reference")
     return sources, references
+
+
+def _composed(texts: list[str]) -> list[str]:
+    """sacrebleu compares code points, so an accent stored apart from its letter would never match."""
+    return [unicodedata.normalize("NFC", text) for text in texts]
 
 
 def _fields(estimates: dict[str, Estimate], row: int | tuple[()]) -> Record:
