@@ -42,6 +42,9 @@ class Weighting:
         else:
             raise ValueError("this result has neither a Gumbel threshold nor weights of its own")
         self.log_total = log_weights.logsumexp(1, keepdim=True)
+        if method == "normalized" and self.log_total.isneginf().any():
+            empty = int(self.log_total.argmin())
+            raise ValueError(f"no row of input {empty} has any weight, so there is nothing to normalise")
         self.log_divisor = self.log_total if method == "normalized" else torch.zeros_like(self.log_total)
         self.log_weights = log_weights - self.log_divisor
 
@@ -60,8 +63,8 @@ class Weighting:
             stderr = shaped(self._variance(self.thresholds, columns, value.detach()).sqrt())
             unseen = self._unseen(self.thresholds, columns, log_mass, bounds)
         covered_mass = self.log_probs.logsumexp(1).exp().clamp(max=1)
-        ranges = (Range(*map(shaped, ends)) for ends in (certain, unseen))
-        return Estimate(shaped(value), stderr, covered_mass, next(ranges), next(ranges), level)
+        certain, unseen = Range(*map(shaped, certain)), Range(*map(shaped, unseen))
+        return Estimate(shaped(value), stderr, covered_mass, certain, unseen, level)
 
     def _variance(self, thresholds: Thresholds, values: Tensor, value: Tensor) -> Tensor:
         """E[Σ w²(1 - q) f²] - Var[Σ w f] over κ: Murthy's unbiased estimate, or the paper's for one κ."""

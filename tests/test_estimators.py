@@ -212,6 +212,7 @@ def test_a_strategy_with_its_own_weights():
         ({"method": "mean"}, "unknown method 'mean'"),
         ({"level": 95}, "between 0 and 1"),
         ({"target": [0.5, 0.5]}, "must hold log-probabilities"),
+        ({"target": [-math.inf] * 2, "method": "normalized"}, "no row of input 0 has any weight"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
