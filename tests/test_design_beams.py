@@ -207,6 +207,8 @@ def test_beside_a_probability_that_rounds_to_one_the_rest_keep_their_proportions
     assert (draw.log_probs[:, 0] == 0).all()
     assert_follows(draw.tokens[:, 1, 0].tolist(), dict(enumerate(shares.tolist(), 1)))
     torch.testing.assert_close(draw.log_weights, torch.tensor([0, -2000]).double().expand(3000, 2))
+    alone = STRATEGIES[strategy](markov_model(logits[None], 1), 1, 0, 1)
+    assert (alone.tokens.item(), alone.log_weights.item()) == (0, pytest.approx(0))
 
 
 @both_beams
