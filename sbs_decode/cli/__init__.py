@@ -10,6 +10,8 @@ from sbs_decode.cli.errors import Parser, run_guarded
 # Each module's `add_parsers(subparsers)` adds its subcommands, and sets `run` to a function of the arguments.
 _SUBCOMMAND_MODULES = [
     "sample",
+    "evaluate",
+    "experiments",
 ]
 
 

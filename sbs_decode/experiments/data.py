@@ -1,0 +1,69 @@
+"""Sentences with their reference translations, and which of them an experiment uses."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+from unicodedata import normalize
+
+from sbs_decode.experiments.config import Data
+from sbs_decode.textfiles import read_aligned
+
+
+class Sentence(NamedTuple):
+    line: int
+    """Its place in the test set, counted from 1."""
+    source: str
+    reference: str
+
+
+def load_sentences(data: Data) -> list[Sentence]:
+    """All pairs, but for those that are blank on both sides."""
+    if data.dataset:
+        sources, references = _read_dataset(data.dataset, data.languages)
+    elif data.test_set:
+        sources, references = _read_test_set(data.test_set, data.languages)
+    else:
+        sources, references = read_aligned([str(data.source), str(data.reference)], data.encoding)
+    sentences = []
+    for line, (source, reference) in enumerate(zip(sources, references, strict=True), 1):
+        if source and reference:
+            # BLEU compares code points, so an accent stored apart from its letter would never match.
+            sentences.append(Sentence(line, normalize("NFC", source), normalize("NFC", reference)))
+        elif source or reference:
+            blank = "reference" if source else "source"
+            raise ValueError(f"line {line} is blank in the {blank} only: are the two sides aligned?")
+    return sentences
+
+
+def spread(sentences: Sequence[Sentence], count: int | None) -> list[Sentence]:
+    """`count` sentences at even steps through the set, or all of them if there are no more than that."""
+    count = min(count or len(sentences), len(sentences))
+    return [sentences[(2 * step + 1) * len(sentences) // (2 * count)] for step in range(count)]
+
+
+def _read_dataset(name: str, languages: str) -> tuple[list[str], list[str]]:
+    import datasets
+
+    source, target = languages.split("-")
+    # WMT lists each pair in one direction only, such as fr-en for both French and English sources.
+    pairs = datasets.get_dataset_config_names(name)
+    pair = next((pair for pair in (languages, f"{target}-{source}") if pair in pairs), None)
+    if pair is None:
+        raise ValueError(f"the data set {name} has no {languages} pair: it has {', '.join(pairs)}")
+    # Without streaming, every split is downloaded before one is picked.
+    rows = list(datasets.load_dataset(name, pair, split="test", streaming=True))
+    if not rows or "translation" not in rows[0]:
+        raise ValueError(f"the test split of {name} has no `translation` column, as WMT has")
+    sources, references = ([row["translation"][side].rstrip() for row in rows] for side in (source, target))
+    return sources, references
+
+
+def _read_test_set(name: str, languages: str) -> list[list[str]]:
+    import sacrebleu
+
+    if name not in sacrebleu.DATASETS:
+        raise ValueError(f"sacrebleu has no test set {name!r}: `sacrebleu --list` names those it has")
+    if languages not in (pairs := sacrebleu.get_langpairs_for_testset(name)):
+        raise ValueError(f"the test set {name} has no {languages} pair: it has {', '.join(pairs)}")
+    return read_aligned(
+        [sacrebleu.get_source_file(name, languages), sacrebleu.get_reference_files(name, languages)[0]]
+    )

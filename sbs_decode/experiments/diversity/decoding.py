@@ -1,0 +1,63 @@
+"""Translate each sentence with every method at every setting."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from sbs_decode.experiments.config import Config, Diversity
+from sbs_decode.experiments.data import Sentence, spread
+from sbs_decode.experiments.decoders import Decoder, decode_together
+from sbs_decode.experiments.experiment import Task
+from sbs_decode.experiments.store import Result
+from sbs_decode.experiments.translator import Translator, share_texts
+from sbs_decode.hf.text_model import Prompt, batches, line_seed
+
+
+def choose(sentences: Sequence[Sentence], config: Config) -> list[Sentence]:
+    return spread(sentences, config.diversity.sentences)
+
+
+def grid(settings: Diversity) -> list[Decoder]:
+    """Only beam search needs a run for each k. With the other methods, the first k rows are that run."""
+    widest = max(settings.sizes)
+    return [
+        *(Decoder("beam", k, temperature) for temperature in settings.temperatures for k in settings.sizes),
+        *(Decoder("sampling", widest, temperature) for temperature in settings.temperatures),
+        *(Decoder("stochastic_beam", widest, temperature) for temperature in settings.temperatures),
+        *(Decoder("diverse_beam", widest, penalty=penalty) for penalty in settings.penalties),
+    ]
+
+
+def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config) -> list[Task]:
+    by_line = {sentence.line: sentence for sentence in sentences}
+    decoders = grid(config.diversity)
+    width = max(config.diversity.sizes)
+
+    def translate(batch: list[Prompt]) -> list[Result]:
+        samples = translator.search(
+            batch,
+            lambda model, k, seed, repeats: decode_together(model, decoders, seed),
+            k=width,
+            repeats=len(decoders),
+            seed=[line_seed(config.seed, prompt.line) for prompt in batch],
+        )
+        described, results = iter(translator.describe(samples)), []
+        for prompt in batch:
+            searches = [decoder._asdict() | next(described) for decoder in decoders]
+            texts = share_texts(searches)
+            results.append(
+                {"id": str(prompt.line), **by_line[prompt.line]._asdict()}
+                | {"length_limit": translator.length_limit(prompt), "texts": texts, "searches": searches}
+            )
+        return results
+
+    prompts = sorted(translator.encode(sentences), key=lambda prompt: len(prompt.ids))
+    found = [
+        Task(
+            [str(each.line) for each in batch],
+            sum(len(each.ids) for each in batch),
+            partial(translate, batch),
+        )
+        for batch in batches(prompts, width, config.diversity.batch_size)
+    ]
+    # With the longest first, a lack of memory shows at once, and the tasks of a round are alike.
+    return sorted(found, key=lambda task: -task.work)

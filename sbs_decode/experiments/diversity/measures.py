@@ -1,0 +1,54 @@
+"""The diversity and the BLEU of each sentence's k translations."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from sacrebleu import BLEU
+
+from sbs_decode.experiments.store import Result
+from sbs_decode.metrics import sentence_scores
+
+MEASURES = ("diversity", "min_bleu", "mean_bleu", "max_bleu", "truncated")
+_ORDERS = (1, 2, 3, 4)
+
+
+class Point(NamedTuple):
+    k: int
+    method: str
+    temperature: float
+    penalty: float
+
+
+def ngram_diversity(translations: Sequence[Sequence[str]]) -> float:
+    """Distinct n-grams over all n-grams, averaged over those n from 1 to 4 that have any."""
+    shares = []
+    for n in _ORDERS:
+        ngrams = [
+            each for words in translations for each in zip(*(words[i:] for i in range(n)), strict=False)
+        ]
+        if ngrams:
+            shares.append(len(set(ngrams)) / len(ngrams))
+    return fmean(shares or [0])
+
+
+def measure(results: Sequence[Result], sizes: Sequence[int], language: str) -> dict[Point, np.ndarray]:
+    """For each point of the grid, its `MEASURES` on each sentence: `[sentences, measures]`."""
+    tokenize = BLEU(trg_lang=language).tokenizer
+    measures = defaultdict(list)
+    for result in results:
+        words = [tokenize(text).split() for text in result["texts"]]
+        scores = (
+            sentence_scores([result["texts"]], [result["reference"]], trg_lang=language).values[0].tolist()
+        )
+        for search in result["searches"]:
+            for k in [search["k"]] if search["method"] == "beam" else sizes:
+                outputs = search["outputs"][:k]
+                bleu = [scores[output] for output in outputs]
+                diversity = ngram_diversity([words[output] for output in outputs])
+                truncated = fmean(length == result["length_limit"] for length in search["lengths"][:k])
+                point = Point(k, search["method"], search["temperature"], search["penalty"])
+                measures[point].append((diversity, min(bleu), fmean(bleu), max(bleu), truncated))
+    return {point: np.array(measures[point]) for point in sorted(measures)}

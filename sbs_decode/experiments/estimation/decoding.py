@@ -1,0 +1,120 @@
+"""Search each sentence many times with every method, at every temperature."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+from sbs_decode.beam import Beam, Draw
+from sbs_decode.experiments.baselines import IndependentDraws, likeliest_prefixes
+from sbs_decode.experiments.config import Config, Estimation
+from sbs_decode.experiments.data import Sentence, spread
+from sbs_decode.experiments.experiment import Task
+from sbs_decode.experiments.store import Result
+from sbs_decode.experiments.translator import Translator, share_texts
+from sbs_decode.hf.text_model import Prompt
+from sbs_decode.noise import Seed, root_keys
+from sbs_decode.prefixes import SequenceModel
+from sbs_decode.samples import Samples
+from sbs_decode.search import search
+from sbs_decode.strategies import Strategy, find_strategy
+
+# It bounds the memory of one search. It also decides the seeds, so it is not a setting.
+_SEQUENCES_PER_BLOCK = 6250
+
+
+class Series(NamedTuple):
+    """Independent repetitions of one search."""
+
+    method: str
+    k: int
+    repetitions: int
+
+
+def choose(sentences: Sequence[Sentence], config: Config) -> list[Sentence]:
+    """Sentences at even steps through those of the wanted length."""
+    fewest, most = config.estimation.min_words, config.estimation.max_words
+    fitting = [sentence for sentence in sentences if fewest <= len(sentence.source.split()) <= most]
+    if len(fitting) < config.estimation.sentences:
+        raise ValueError(
+            f"{len(fitting)} of the {len(sentences)} sentences have {fewest} to {most} words, and "
+            f"estimation.sentences is {config.estimation.sentences}: widen min_words and max_words"
+        )
+    return spread(fitting, config.estimation.sentences)
+
+
+def grid(settings: Estimation) -> Iterator[Series]:
+    """Sampling and stochastic beam search are nested, so their largest size serves all the others."""
+    yield Series("reference", settings.reference_size, settings.reference_repetitions)
+    yield Series("stochastic_beam", max(settings.sizes), settings.repetitions)
+    yield Series("sampling", max(settings.sizes), settings.repetitions)
+    yield from (Series("beam", k, 1) for k in settings.sizes)
+    for name, sizes in settings.other_strategies.items():
+        yield from (Series(name, k, settings.repetitions) for k in sizes)
+
+
+def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config) -> list[Task]:
+    by_line = {sentence.line: sentence for sentence in sentences}
+
+    def repeat(prompt: Prompt, temperature: float, series: Series, ids: list[str]) -> list[Result]:
+        samples = translator.search(
+            [prompt],
+            _OWN_STRATEGIES.get(series.method) or find_strategy(series.method),
+            k=series.k,
+            repeats=len(ids),
+            temperature=temperature,
+            seed=random.Random(f"{config.seed}/{ids[0]}").getrandbits(63),
+        )
+        common = by_line[prompt.line]._asdict() | {"length_limit": translator.length_limit(prompt)}
+        common |= {"temperature": temperature, "method": series.method, "k": series.k}
+        results = []
+        for place, rows in enumerate(translator.describe(samples)):
+            texts = share_texts([rows])
+            results.append(
+                {"id": ids[place], **common, "texts": texts, **rows} | _weighting_fields(samples, place)
+            )
+        return results
+
+    cases = product(grid(config.estimation), config.estimation.temperatures, translator.encode(sentences))
+    return [
+        Task(ids, len(ids) * series.k, partial(repeat, prompt, temperature, series, ids))
+        for series, temperature, prompt in cases
+        for ids in _blocks(f"{prompt.line}/{temperature}", series)
+    ]
+
+
+def _blocks(case: str, series: Series) -> list[list[str]]:
+    """The ids of the repetitions, in groups that share a seed and their forward passes."""
+    ids = [f"{case}/{series.method}/{series.k}/{repetition}" for repetition in range(series.repetitions)]
+    size = max(1, _SEQUENCES_PER_BLOCK // series.k)
+    return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+
+def _beam_search(model: SequenceModel, k: int, seed: Seed, repeats: int) -> Draw:
+    return search(Beam.start(model, k, repeats), likeliest_prefixes)
+
+
+def _sampling(model: SequenceModel, k: int, seed: Seed, repeats: int) -> Draw:
+    keys = root_keys(seed, model.batch_size, repeats * k).to(model.device)
+    return search(Beam.start(model, k, repeats), IndependentDraws(keys))
+
+
+_OWN_STRATEGIES: dict[str, Strategy] = {
+    "beam": _beam_search,
+    "reference": find_strategy("stochastic_beam"),
+    "sampling": _sampling,
+}
+
+
+def _weighting_fields(samples: Samples, place: int) -> dict[str, Any]:
+    """What the estimators need beyond the log-probabilities. JSON has no -inf, so null stands for it."""
+    fields: dict[str, Any] = {}
+    for name in ("gumbels", "log_weights"):
+        if name in samples:
+            fields[name] = samples[name][place, samples.valid[place]].tolist()
+    for name in ("threshold", "log_unsampled_mass"):
+        if name in samples:
+            fields[name] = value if (value := samples[name][place].item()) > -math.inf else None
+    return fields

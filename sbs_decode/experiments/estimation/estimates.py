@@ -1,0 +1,70 @@
+"""Every estimate that the raw results of one search and its repetitions allow."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from sbs_decode.beam import Draw
+from sbs_decode.estimators import Method, beam_search_estimate, monte_carlo_estimate
+from sbs_decode.experiments.store import Result
+from sbs_decode.samples import Samples
+
+QUANTITIES = ("bleu", "entropy")
+
+
+class Estimates(NamedTuple):
+    estimator: str
+    k: int
+    values: Tensor
+    """`[repetitions, quantities]`."""
+
+
+def estimates(
+    series: Sequence[Result], bleu: Mapping[str, float], sizes: Sequence[int]
+) -> Iterator[Estimates]:
+    """`bleu` holds the score of each text, and `sizes` are the heads to take of a nested search."""
+    method, k = series[0]["method"], series[0]["k"]
+    samples = _restore(series, k)
+    scores = _padded([[bleu[each["texts"][output]] for output in each["outputs"]] for each in series], k)
+    values = torch.stack([scores, -samples.log_probs], -1)
+    match method:
+        case "sampling":
+            for size in sizes:
+                yield Estimates("monte_carlo", size, monte_carlo_estimate(values[:, :size]))
+        case "stochastic_beam":
+            for size in sizes:
+                for weights in get_args(Method):
+                    yield Estimates(
+                        weights, size, samples.head(size).estimate(values[:, :size], weights).value
+                    )
+        case "beam":
+            yield Estimates("beam", k, beam_search_estimate(samples.log_probs, values))
+            yield Estimates(
+                "beam_normalized", k, beam_search_estimate(samples.log_probs, values, normalize=True)
+            )
+        case "reference":
+            yield Estimates(method, k, samples.estimate(values).value)
+        case _:
+            yield Estimates(method, k, samples.estimate(values).value)
+            yield Estimates(f"{method}_normalized", k, samples.estimate(values, "normalized").value)
+
+
+def _restore(series: Sequence[Result], k: int) -> Samples:
+    """The samples as far as estimators read them, which is without their tokens."""
+    fields = {}
+    for name in series[0].keys() & {"log_probs", "gumbels", "log_weights"}:
+        fields[name] = _padded([each[name] for each in series], k)
+    for name in series[0].keys() & {"threshold", "log_unsampled_mass"}:
+        fields[name] = _padded([[] if each[name] is None else [each[name]] for each in series], 1)[:, 0]
+    valid, nothing = fields["log_probs"] > -math.inf, torch.empty(len(series), k, 0)
+    lengths = torch.zeros(len(series), k, dtype=torch.long)
+    return Samples.from_draw(
+        Draw(nothing.long(), nothing, nothing, lengths, valid=valid, truncated=lengths.bool(), **fields)
+    )
+
+
+def _padded(rows: Sequence[list[float]], width: int) -> Tensor:
+    return torch.tensor([row + [-math.inf] * (width - len(row)) for row in rows], dtype=torch.float64)

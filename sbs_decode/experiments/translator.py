@@ -1,0 +1,69 @@
+"""A text model as the experiments use it: with a length limit for each sentence."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sbs_decode.beam import Draw
+from sbs_decode.experiments.data import Sentence
+from sbs_decode.hf.sampling import sample
+from sbs_decode.hf.text_model import Prompt, TextModel
+from sbs_decode.noise import Seed
+from sbs_decode.prefixes import Prefixes, SequenceModel
+from sbs_decode.samples import Samples
+from sbs_decode.strategies import Strategy
+
+
+class Translator:
+    def __init__(self, text_model: TextModel, prefix: str) -> None:
+        self.text_model = text_model
+        self.prefix = prefix
+
+    def encode(self, sentences: Sequence[Sentence]) -> list[Prompt]:
+        lines, sources, _ = zip(*sentences, strict=True)
+        return self.text_model.encode(sources, self.prefix, lines=lines)
+
+    def length_limit(self, prompt: Prompt) -> int:
+        """Room for a translation, but not for a model that repeats itself without end."""
+        return min(2 * len(prompt.ids) + 10, self.text_model.output_limit())
+
+    def search(self, batch: Sequence[Prompt], strategy: Strategy, **settings: Any) -> Samples:
+        """`sbs_decode.sample`, with each sentence cut off at its own limit, whatever shares its batch."""
+        own_limits = [self.length_limit(prompt) for prompt in batch]
+
+        def limited(model: SequenceModel, k: int, seed: Seed, repeats: int) -> Draw:
+            limits = torch.tensor(own_limits, device=model.device)
+
+            def is_finished(prefixes: Prefixes) -> Tensor:
+                return model.is_finished(prefixes) | (prefixes.tokens.shape[1] >= limits[prefixes.inputs])
+
+            return strategy(replace(model, is_finished=is_finished), k, seed, repeats)
+
+        # Some checkpoints force an EOS at the last step, which one spare step keeps out of reach.
+        steps = min(max(own_limits) + 1, self.text_model.output_limit())
+        inputs = self.text_model.inputs(batch)
+        return sample(self.text_model.model, strategy=limited, max_new_tokens=steps, **inputs, **settings)
+
+    def describe(self, samples: Samples) -> list[dict[str, list[Any]]]:
+        """For each search, the text, log-probability and length of its valid rows."""
+        texts = samples.texts(self.text_model.tokenizer)
+        return [
+            {
+                "outputs": list(compress(texts[search], valid.tolist())),
+                "log_probs": samples.log_probs[search, valid].tolist(),
+                "lengths": samples.lengths[search, valid].tolist(),
+            }
+            for search, valid in enumerate(samples.valid)
+        ]
+
+
+def share_texts(searches: Sequence[dict[str, Any]]) -> list[str]:
+    """The distinct texts of some searches, whose `outputs` become indices into them."""
+    texts: dict[str, int] = {}
+    for search in searches:
+        search["outputs"] = [texts.setdefault(text, len(texts)) for text in search["outputs"]]
+    return list(texts)

@@ -1,0 +1,182 @@
+"""Both commands on a tiny model: resuming, refusing, redrawing and sharding."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from tiny_runs import SOURCES, Project, save_model
+
+from sbs_decode.experiments import runner
+from sbs_decode.experiments.store import Store
+from sbs_decode.experiments.translator import Translator
+
+EXPERIMENTS = ["diversity", "estimation"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("models") / r"=t5 [$\tiny$]")
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, model):
+    """Both experiments, run into one folder. Tests only read it."""
+    project = Project(tmp_path_factory.mktemp("finished"), model)
+    assert [project.run(name) for name in EXPERIMENTS] == [0, 0]
+    return project
+
+
+@pytest.fixture
+def project(tmp_path, model, finished, monkeypatch):
+    """A copy of the finished project. Its runs draw no figures, which take most of the time."""
+    copy = Project(tmp_path, model)
+    copy.out.mkdir()
+    for name, content in finished.files().items():
+        (copy.out / name).write_bytes(content)
+    for name in EXPERIMENTS:
+        monkeypatch.setattr(f"sbs_decode.experiments.{name}.save_figure", lambda draw, stem: [])
+    return copy
+
+
+def rounded(value):
+    if isinstance(value, dict):
+        return {key: rounded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [rounded(each) for each in value]
+    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
+
+
+def test_both_experiments_write_into_the_folder_itself(finished):
+    files = finished.files()
+    figures = ["diversity", "estimation-bleu", "estimation-entropy", "estimation-error"]
+    assert all(files[f"{name}.png"].startswith(b"\x89PNG") for name in figures)
+    assert all(files[f"{name}.pdf"].startswith(b"%PDF") for name in figures)
+    assert len(finished.table("diversity")) == 2 * (3 * 2 + 1)
+    assert [result["source"] for result in finished.results("diversity")] == SOURCES
+    record = json.loads(files["diversity.run.json"])
+    assert record["format_version"] == 1
+    assert record["identity"]["model_revision"].startswith("sha256:")
+    assert record["config"]["seed"] == 0
+    assert {"torch", "transformers", "sacrebleu"} <= record["environments"][0]["versions"].keys()
+
+
+def test_each_sentence_has_its_own_length_limit(finished):
+    results = finished.results("diversity")
+    for result in results:
+        assert result["length_limit"] == 2 * (len(result["source"].split()) + 1) + 10
+        assert max(max(search["lengths"]) for search in result["searches"]) <= result["length_limit"]
+    assert any(float(row["truncated"]) > 0 for row in finished.table("diversity"))
+
+
+@pytest.mark.parametrize(("name", "kept"), [("diversity", 0.01), ("diversity", 0.6), ("estimation", 0.5)])
+def test_a_run_cut_off_at_any_byte_resumes_to_the_same_files(project, finished, name, kept):
+    raw = project.out / f"{name}.jsonl"
+    os.truncate(raw, int(kept * raw.stat().st_size))
+    (project.out / f"{name}.csv").unlink()
+    assert project.run(name) == 0
+    for file in (f"{name}.jsonl", f"{name}.csv"):
+        assert project.files()[file] == finished.files()[file]
+
+
+def test_an_interrupted_run_decodes_only_what_is_left(project, finished, monkeypatch):
+    search, calls = Translator.search, []
+
+    def interrupted(*args, **kwargs):
+        calls.append(args)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return search(*args, **kwargs)
+
+    monkeypatch.setattr(Translator, "search", interrupted)
+    (project.out / "diversity.jsonl").unlink()
+    assert [project.run("diversity") for _ in range(3)] == [130, 0, 0]
+    assert len(calls) == 4  # three batches, one of them twice
+    assert project.files()["diversity.jsonl"] == finished.files()["diversity.jsonl"]
+
+
+def test_results_do_not_depend_on_the_batch_size(project, finished):
+    (project.out / "diversity.jsonl").unlink()
+    project.configure(diversity={"batch_size": 1})
+    assert project.run("diversity") == 0
+    assert project.results("diversity") == rounded(finished.results("diversity"))
+
+
+def test_two_processes_give_the_result_of_one(project, finished):
+    (project.out / "diversity.jsonl").unlink()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
+    command = [sys.executable, "-m", "accelerate.commands.launch", *launch.split(), "-m", "sbs_decode"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    done = subprocess.run(
+        [*command, "diversity", project.config], env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("diversity.png") == 1
+    assert json.loads(project.files()["diversity.run.json"])["environments"][0]["processes"] == 2
+    assert project.results("diversity") == rounded(finished.results("diversity"))
+
+
+def test_processes_on_one_machine_share_its_cores(project, monkeypatch):
+    threads = []
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(8), raising=False)
+    monkeypatch.setattr(runner.torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(runner.torch, "set_num_threads", threads.append)
+    assert project.run("diversity") == 0
+    assert threads == [2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"prefix": "red "}, "prefix was '' and is now 'red '"),
+        ({"diversity": {"penalties": [0.6]}}, "penalties was [0.5] and is now [0.6]"),
+        ({"data": {"reference": "source.txt"}}, "sentences_digest was"),
+    ],
+)
+def test_another_config_leaves_a_run_untouched(project, finished, capsys, changes, cause):
+    project.configure(**changes)
+    assert project.run("diversity") == 1
+    assert cause in capsys.readouterr().err
+    assert project.files() == finished.files()
+
+
+def test_other_weights_leave_a_run_untouched(project, finished, capsys):
+    assert project.run("estimation", "--model", save_model(project.folder / "retrained", seed=1)) == 1
+    assert "model_revision was" in capsys.readouterr().err
+    assert project.files() == finished.files()
+
+
+def test_a_second_run_cannot_write_at_the_same_time(project, capsys):
+    with Store(project.out, "diversity").locked():
+        assert project.run("diversity") == 1
+    assert "another run is writing" in capsys.readouterr().err
+
+
+def test_redrawing_needs_neither_model_nor_data(project, finished, monkeypatch):
+    monkeypatch.undo()
+    for name in ("source.txt", "out/diversity.png", "out/diversity.pdf", "out/diversity.csv"):
+        (project.folder / name).unlink()
+    assert project.run("diversity", "--redraw", "--model", project.folder / "gone") == 0
+    assert project.files() == finished.files()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda lines: lines[:-1], "holds 6 of 7 results"),
+        (lambda lines: [b"{oops\n", *lines], "line 1 of"),
+        (lambda lines: [b'{"format_version": 2}\n'], "has format version 2"),
+    ],
+)
+def test_results_that_cannot_be_drawn_are_named(project, capsys, damage, cause):
+    raw = project.out / "diversity.jsonl"
+    raw.write_bytes(b"".join(damage(raw.read_bytes().splitlines(keepends=True))))
+    assert project.run("diversity", "--redraw") == 1
+    assert cause in capsys.readouterr().err
