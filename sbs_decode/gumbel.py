@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -37,10 +38,12 @@ class Nodes(NamedTuple):
     """The source of the node's noise."""
 
     @classmethod
-    def roots(cls, keys: Tensor) -> Nodes:
+    def roots(cls, keys: Tensor, k: int) -> Nodes:
+        """`[B, k]`: for each of B keys, a root and k - 1 empty places."""
+        keys = keys[:, None].expand(-1, k)
         # G is drawn, not fixed at 0: the samples would be the same, but the threshold would be biased.
         gumbels = gumbel_noise(keys)
-        return cls(torch.zeros_like(gumbels), gumbels, keys)
+        return cls(torch.zeros_like(gumbels), gumbels, keys).emptied(torch.arange(k, device=keys.device) > 0)
 
     def split(self, child_log_probs: Tensor) -> Nodes:
         """The children `[..., n]` of nodes `[...]`, given each child's conditional log-probability."""
@@ -52,3 +55,21 @@ class Nodes(NamedTuple):
     def gather(self, index: Tensor) -> Nodes:
         """Pick `index` `[B, m]` from each of B groups of nodes, counting through all later dimensions."""
         return Nodes(*(field.flatten(1).gather(1, index) for field in self))
+
+    def without(self, index: Tensor) -> Nodes:
+        """All that `gather` leaves, with the picked places empty."""
+        log_probs, gumbels, keys = (field.flatten(1) for field in self)
+        return Nodes(log_probs.scatter(1, index, -math.inf), gumbels.scatter(1, index, -math.inf), keys)
+
+    def emptied(self, where: Tensor) -> Nodes:
+        return Nodes(
+            self.log_probs.masked_fill(where, -math.inf),
+            self.gumbels.masked_fill(where, -math.inf),
+            self.keys,
+        )
+
+    def log_total(self) -> Tensor:
+        """log Σ exp(φ) over the last dimension. Unlike `logsumexp`, it stays fast when terms underflow."""
+        return (self.log_probs.amax(-1) - self.log_probs.log_softmax(-1).amax(-1)).nan_to_num(
+            -math.inf, neginf=-math.inf
+        )

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sbs_decode.beam import Beam, Choice, Draw
@@ -34,43 +33,46 @@ class LargestGumbels:
     """The rule of stochastic beam search: keep the k nodes with the largest G."""
 
     def __init__(self, keys: Tensor, k: int) -> None:
-        roots = Nodes.roots(keys[:, None])
-        self.nodes = Nodes(
-            *(F.pad(field, (0, k - 1), value=pad) for field, pad in zip(roots, _EMPTY, strict=True))
-        )
-        self.threshold = torch.full_like(roots.gumbels[:, 0], -math.inf)
+        self.nodes = Nodes.roots(keys, k)
+        self.threshold = torch.full_like(self.nodes.gumbels[:, 0], -math.inf)
         self.log_pruned_mass = self.threshold.clone()
 
     def __call__(self, beam: Beam, next_tokens: NextTokens) -> Choice:
-        parents, blocks, block_log_probs = self._descend(next_tokens.block_log_probs(beam.rows))
+        """Descend twice: to the k best blocks of the vocabulary, then to the k best tokens in them."""
+        parents, blocks, block_log_probs = self.descend(next_tokens.block_log_probs(beam.rows))
         within_blocks = next_tokens.log_probs_within(beam.rows.gather(1, parents), blocks)
-        kept, offsets, log_probs = self._descend(within_blocks)
+        kept, offsets, log_probs = self.descend(within_blocks)
         tokens = blocks.gather(1, kept) * next_tokens.block_size + offsets
         return Choice(parents.gather(1, kept), tokens, block_log_probs.gather(1, kept) + log_probs)
 
-    def _descend(self, child_log_probs: Tensor) -> Choice:
+    def descend(self, child_log_probs: Tensor) -> Choice:
         """Replace the k nodes by the best k of their children `[B, k, n]`."""
         _, k, n = child_log_probs.shape
-        children = self.nodes.split(child_log_probs)
+        children = self.split(child_log_probs)
         best = children.gumbels.flatten(1).topk(k).indices
         self.nodes = children.gather(best)
-
-        # What is pruned never returns, so κ and the unsampled mass can be collected on the way.
-        pruned_gumbels = children.gumbels.flatten(1).scatter_(1, best, -math.inf)
-        pruned_log_probs = children.log_probs.flatten(1).scatter_(1, best, -math.inf)
-        self.threshold = torch.maximum(self.threshold, pruned_gumbels.amax(1))
-        self.log_pruned_mass = torch.logaddexp(self.log_pruned_mass, pruned_log_probs.logsumexp(1))
+        self.prune(children.without(best))
         return Choice(best // n, best % n, child_log_probs.flatten(1).gather(1, best))
 
+    def split(self, child_log_probs: Tensor) -> Nodes:
+        return self.nodes.split(child_log_probs)
 
-_EMPTY = (-math.inf, -math.inf, 0)
+    def prune(self, nodes: Nodes) -> None:
+        """What is pruned never returns, so κ and the unsampled mass are collected on the way."""
+        self.threshold = torch.maximum(self.threshold, nodes.gumbels.amax(1))
+        self.log_pruned_mass = torch.logaddexp(self.log_pruned_mass, nodes.log_total())
+
+    def run(self, beam: Beam) -> Draw:
+        draw = search(beam, self)
+        return replace(
+            draw,
+            gumbels=self.nodes.gumbels,
+            threshold=self.threshold,
+            log_unsampled_mass=self.log_pruned_mass,
+        )
 
 
 def stochastic_beam_search(model: SequenceModel, k: int, seed: Seed = None, repeats: int = 1) -> Draw:
     """Draw k sequences without replacement for each input, in order, `repeats` times independently."""
     beam = Beam.start(model, k, repeats)
-    rule = LargestGumbels(root_keys(seed, model.batch_size, repeats).to(model.device), k)
-    draw = search(beam, rule)
-    return replace(
-        draw, gumbels=rule.nodes.gumbels, threshold=rule.threshold, log_unsampled_mass=rule.log_pruned_mass
-    )
+    return LargestGumbels(root_keys(seed, model.batch_size, repeats).to(model.device), k).run(beam)

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from sbs_decode.beam import Draw
 from sbs_decode.design_beams import conditional_poisson_beam_search, systematic_beam_search
+from sbs_decode.lazy import lazy_beam_search
 from sbs_decode.noise import Seed
 from sbs_decode.prefixes import SequenceModel
-from sbs_decode.search import stochastic_beam_search
 
 Strategy = Callable[[SequenceModel, int, Seed, int], Draw]
 """Called with the model, k, the seed and the number of repeats."""
 
 STRATEGIES: dict[str, Strategy] = {
-    "stochastic_beam": stochastic_beam_search,
+    "stochastic_beam": lazy_beam_search,
     "conditional_poisson_beam": conditional_poisson_beam_search,
     "systematic_beam": systematic_beam_search,
 }

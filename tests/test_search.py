@@ -77,7 +77,9 @@ def all_gumbels(logits, max_length, temperature, node, prefix=()):
 def test_the_beam_finds_the_k_largest_gumbels(vocab_size, max_length, k, temperature, seed):
     logits = random_logits(vocab_size, seed % 100)
     logits[:, 1:].masked_fill_(logits[:, 1:] < -1, -math.inf)
-    gumbels = all_gumbels(logits, max_length, temperature, Nodes.roots(root_keys(seed, 1)))
+    gumbels = all_gumbels(
+        logits, max_length, temperature, Nodes(*(field[0] for field in Nodes.roots(root_keys(seed, 1), 1)))
+    )
     ranked = sorted(gumbels, key=gumbels.get, reverse=True)
     law = markov_law(logits, max_length, temperature)
 
@@ -133,6 +135,7 @@ def test_seeds():
 
     assert run([3, 4], batch_size=2) == run(3) + run(4)
     assert run([3, 4], batch_size=2, repeats=2) == run(3, repeats=2) + run(4, repeats=2)
+    assert run([3, 4], repeats=2) == run(3) + run(4)
     first, second = run(3, batch_size=2)
     assert first != second
     torch.manual_seed(0)

@@ -52,8 +52,8 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
 
     def _roots(self, batch_size: int, device: torch.device) -> Nodes:
         # Beam search starts with copies of the prompt, and lets only the first count.
-        roots = Nodes.roots(root_keys(self.seed, batch_size).to(device).repeat_interleave(self.num_beams))
-        return _emptied(roots, torch.arange(len(roots.keys), device=device) % self.num_beams > 0)
+        roots = Nodes.roots(root_keys(self.seed, batch_size).to(device), self.num_beams)
+        return Nodes(*(field.flatten() for field in roots))
 
     def _survivors(self, prefixes: Tensor) -> Nodes:
         """Find the rows that beam search kept among the children of the last step."""
@@ -64,7 +64,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         nodes = Nodes(*(field[parents, is_child.int().argmax(-1)] for field in self._children))
         # Short of candidates, beam search fills up with impossible rows and copies.
         is_copy = (prefixes[:, :, None] == prefixes[:, None]).all(-1).tril(-1).any(-1).flatten()
-        return _emptied(nodes, is_copy | ~is_child.any(-1))
+        return nodes.emptied(is_copy | ~is_child.any(-1))
 
     def _expand(self, nodes: Nodes, next_tokens: NextTokens) -> None:
         """Draw the children in each row's k best blocks. No other child can be among the k best."""
@@ -107,12 +107,6 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
                 raise ValueError(
                     f"StochasticBeamLogitsProcessor needs generate to be called with {requirement}"
                 )
-
-
-def _emptied(nodes: Nodes, where: Tensor) -> Nodes:
-    return Nodes(
-        nodes.log_probs.masked_fill(where, -math.inf), nodes.gumbels.masked_fill(where, -math.inf), nodes.keys
-    )
 
 
 def _calling_generate() -> tuple[GenerationConfig, list[Any]]:

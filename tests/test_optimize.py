@@ -1,0 +1,52 @@
+import copy
+
+import pytest
+import torch
+from toys import assert_rescores, drawn, padded_batch, tiny_llama
+
+from sbs_decode import optimize, sample
+
+PROMPTS = [[2, 3], [4, 5, 6, 7]]
+
+
+@pytest.fixture
+def model():
+    return tiny_llama(300, hidden_size=256, intermediate_size=256, initializer_range=0.05, mlp_bias=True)
+
+
+def run(model):
+    return sample(model, **padded_batch(model, PROMPTS), k=5, seed=0, max_new_tokens=6)
+
+
+def test_all_linear_paths_draw_the_same_sample(model):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        plain = drawn(run(model))
+    assert drawn(run(model)) == plain
+    assert drawn(run(optimize(model))) == plain
+
+
+def train(model):
+    model(torch.tensor([[2, 3, 4]])).logits.square().sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1e-3).step()
+
+
+def reverse_rows_unseen(model):
+    weight = model.lm_head.weight.data
+    weight[:] = weight.flip(0)
+
+
+def load_other_weights(model):
+    model.load_state_dict({name: 1.5 * value for name, value in model.state_dict().items()}, assign=True)
+
+
+@pytest.mark.parametrize("change", [train, reverse_rows_unseen, load_other_weights, torch.nn.Module.double])
+def test_changed_weights_are_never_stale(model, change):
+    run(optimize(model))
+    change(model)
+    assert_rescores(model, PROMPTS, run(model))
+
+
+def test_an_optimized_model_can_be_copied_and_saved(model, tmp_path):
+    expected = drawn(run(optimize(model)))
+    model.save_pretrained(tmp_path)
+    assert drawn(run(copy.deepcopy(model))) == drawn(run(type(model).from_pretrained(tmp_path))) == expected
