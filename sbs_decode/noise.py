@@ -52,17 +52,12 @@ def resolve_seed(seed: Seed) -> int | list[int]:
 
 
 def root_keys(seed: Seed, batch_size: int, repeats: int = 1) -> Tensor:
-    """One key per search, `[batch_size * repeats]`, with the repeats of an input side by side.
-
-    `seed` is one integer, one per input, or one per search.
-    """
+    """One key per search, `[batch_size * repeats]`, with the repeats of an input side by side."""
     seed = resolve_seed(seed)
     if isinstance(seed, int):
         seeds, streams = [seed], batch_size * repeats
     elif len(seed) == batch_size:
         seeds, streams = seed, repeats
-    elif len(seed) == batch_size * repeats:
-        seeds, streams = seed, 1
     else:
         raise ValueError(f"got {len(seed)} seeds for {batch_size} inputs: pass one integer, or one per input")
     scrambled = child_keys(torch.tensor([_signed(value) for value in seeds]), torch.tensor(0))

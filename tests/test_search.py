@@ -135,7 +135,6 @@ def test_seeds():
 
     assert run([3, 4], batch_size=2) == run(3) + run(4)
     assert run([3, 4], batch_size=2, repeats=2) == run(3, repeats=2) + run(4, repeats=2)
-    assert run([3, 4], repeats=2) == run(3) + run(4)
     first, second = run(3, batch_size=2)
     assert first != second
     torch.manual_seed(0)
