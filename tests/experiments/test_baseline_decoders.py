@@ -6,7 +6,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import EOS, assert_follows, drawn, markov_law, markov_model, padded_batch, random_logits, tiny_t5
+from toys import (
+    EOS,
+    assert_follows,
+    drawn,
+    markov_law,
+    markov_model,
+    padded_batch,
+    random_logits,
+    tiny_llama,
+    tiny_t5,
+)
 
 import sbs_decode
 from sbs_decode.experiments.decoders import Decoder, decode_together
@@ -107,7 +117,19 @@ def test_stochastic_beam_is_the_library_s_own():
     torch.testing.assert_close(ours.log_probs, public.log_probs, atol=1e-4, rtol=0)
 
 
-def test_beam_search_matches_stock_generate(t5_small):
+@pytest.mark.parametrize("k", [2, 7])
+def test_beam_search_equals_stock_generate_while_nothing_finishes(k):
+    """Only stock `generate` refills the place of a finished sequence, so here no token ends one."""
+    model = tiny_llama(vocab_size=30, eos_token_id=None)
+    inputs = padded_batch(model, [[3, 4, 5], [6], [9, 2]])
+    ours = decode_with(model, inputs, [Decoder("beam", k)], max_new_tokens=8)
+    stock = model.generate(
+        **inputs, num_beams=k, num_return_sequences=k, length_penalty=0.0, max_new_tokens=8
+    )
+    assert ours.sequences.tolist() == stock.tolist()
+
+
+def test_beam_search_matches_stock_generate_on_translations(t5_small):
     model, tokenizer = t5_small
     texts = ["The train leaves at noon.", "She has never seen the sea, but she often dreams of it."]
     inputs = tokenizer(
