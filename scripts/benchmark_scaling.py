@@ -1,0 +1,132 @@
+"""Time the selection step against the textbook one, and see how time and memory grow with the work."""
+
+import copy
+from functools import partial
+from statistics import median
+
+import measuring
+import torch
+from measuring import SMOLLM, T5, measure, print_table
+
+import sbs_decode
+from sbs_decode.beam import Beam
+from sbs_decode.gumbel import condition_on_maximum
+from sbs_decode.noise import root_keys
+from sbs_decode.search import LargestGumbels
+from sbs_decode.vocabulary import NextTokens
+
+
+def random_model(batch_size, vocab_size, length, device):
+    """A model that costs one copy of its logits per step, so that the search is all there is to measure."""
+    logits = 3 * torch.randn(16, vocab_size, device=device)
+    return sbs_decode.SequenceModel(
+        step=lambda prefixes: logits[prefixes.parents % 16],
+        is_finished=lambda prefixes: prefixes.inputs < 0,
+        max_length=length,
+        batch_size=batch_size,
+        device=device,
+    )
+
+
+def textbook_step(logits, nodes):
+    """The paper's step: noise and conditioning for all k·V children, in float64 as ours are."""
+    log_probs = nodes.log_probs[..., None] + logits.log_softmax(-1).unflatten(0, nodes.log_probs.shape)
+    gumbels = condition_on_maximum(log_probs - torch.rand_like(log_probs).log_().neg_().log_(), nodes.gumbels)
+    return gumbels.flatten(1).topk(nodes.gumbels.shape[1])
+
+
+def two_level_step(logits, beam, rule):
+    return copy.copy(rule)(beam, NextTokens(logits))
+
+
+def selection(args):
+    rows = []
+    for batch_size, k, vocab_size in [
+        (1, 10, 32128),
+        (8, 10, 32128),
+        (1, 250, 32128),
+        (1, 16, 49152),
+        (1, 64, 151936),
+    ]:
+        beam = Beam.start(random_model(batch_size, vocab_size, 2, args.device), k)
+        rule, first = LargestGumbels(root_keys(0, batch_size).to(args.device), k), beam.next_tokens()
+        beam = beam.grow(rule(beam, first), first)
+        logits = beam.next_tokens().logits
+        steps = partial(textbook_step, logits, rule.nodes), partial(two_level_step, logits, beam, rule)
+
+        def ten_times(step):
+            with torch.inference_mode():
+                for _ in range(10):
+                    step()
+
+        rounds = [
+            [measure(partial(ten_times, step), args.device).seconds for step in steps] for _ in range(5)
+        ]
+        textbook, ours = (100 * median(each) for each in zip(*rounds, strict=True))
+        rows.append(
+            [
+                f"{batch_size}, {k}, {vocab_size:,}",
+                f"{textbook:.1f}",
+                f"{ours:.2f}",
+                f"{textbook / ours:.1f}x",
+            ]
+        )
+    print_table(["Inputs, k, V", "textbook ms", "two-level ms", "ratio"], rows)
+
+
+def growth(args):
+    model = measuring.load(T5, args)
+    large_vocabulary = copy.deepcopy(model)
+    large_vocabulary.resize_token_embeddings(10 * model.config.vocab_size, mean_resizing=False)
+
+    def cost(model=model, batch_size=2, k=10, length=24):
+        ids = torch.randint(3, 32000, (batch_size, 24), generator=torch.Generator().manual_seed(0))
+        settings = {"k": k, "seed": 0, "max_new_tokens": length, "min_new_tokens": length}
+        return measure(partial(sbs_decode.sample, model, ids.to(args.device), **settings), args.device)
+
+    cost()
+    costs = {
+        "2 inputs, k=10, 24 tokens": cost(),
+        "10 times k": cost(k=100),
+        "10 times the inputs": cost(batch_size=20),
+        "10 times the length": cost(length=240),
+        "10 times the vocabulary": cost(large_vocabulary),
+    }
+    print_table(
+        ["t5-small", "seconds", "peak MB"],
+        [[name, f"{s:.2f}", f"{mb:.0f}"] for name, (s, mb) in costs.items()],
+    )
+
+
+def memory(args):
+    k, vocab_size = 1000, 150_000
+    search = partial(sbs_decode.stochastic_beam_search, random_model(1, vocab_size, 4, args.device), k)
+    buffers = measure(search, args.device).megabytes / (4e-6 * k * vocab_size)
+    print(f"k={k:,} and V={vocab_size:,}: the peak is {buffers:.2f} times one step's logits\n")
+
+    model, ids = measuring.load(SMOLLM, args), torch.randint(3, 32000, (1, 2000), device=args.device)
+    settings = {"num_beams": 64, "num_return_sequences": 64, "max_new_tokens": 4}
+    sbs_decode.sample(model, ids[:, :4], k=2, max_new_tokens=2)  # weights that are mapped from disk load now
+    costs = {
+        "sample": measure(partial(sbs_decode.sample, model, ids, **settings), args.device),
+        "stock beam": measure(partial(model.generate, ids, **settings), args.device),
+        "optimize, once": measure(partial(sbs_decode.optimize, model), args.device),
+    }
+    print_table(
+        ["SmolLM2, 2,000 + 4 tokens, k=64", "seconds", "peak MB"],
+        [[name, f"{s:.2f}", f"{mb:.0f}"] for name, (s, mb) in costs.items()],
+    )
+
+
+def main():
+    parts = {part.__name__: part for part in (selection, growth, memory)}
+    parser = measuring.parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    args = parser.parse_args()
+    print(measuring.describe(args), end="\n\n")
+    for name in args.parts:
+        parts[name](args)
+
+
+if __name__ == "__main__":
+    main()
