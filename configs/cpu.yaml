@@ -13,12 +13,12 @@ diversity:
   batch_size: 2
 estimation:
   sentences: 3
-  min_words: 14
-  max_words: 16
+  min_words: 10
+  max_words: 12
   temperatures: [0.05, 0.1, 0.2, 0.5]
   sizes: [1, 2, 3, 5, 10, 20, 50, 100, 250]
   repetitions: 100
-  reference_size: 1000
+  reference_size: 500
   reference_repetitions: 10
   other_strategies:
     systematic_beam: [5, 10, 20, 50]
