@@ -76,8 +76,8 @@ class NextTokens:
         Scaling each block by its own largest term keeps its mass from underflowing at any temperature.
         """
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        blocks = F.pad(logits, (0, -self.vocab_size % self.block_size), value=-math.inf)
-        blocks = blocks.unflatten(-1, (-1, self.block_size))
+        padding = logits.new_full((len(logits), -self.vocab_size % self.block_size), -math.inf)
+        blocks = torch.cat([logits, padding], -1).unflatten(-1, (-1, self.block_size))
         peaks = blocks.amax(-1, keepdim=True)
         exponents = blocks.sub_(peaks.nan_to_num(neginf=0.0)).mul_(math.log2(math.e) / self.temperature)
         terms = exponents.clamp_(min=_NEGLIGIBLE_LOG2).exp2()

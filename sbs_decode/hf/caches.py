@@ -17,7 +17,6 @@ from sbs_decode.hf.rows import RowGroups, SharedRows
 
 # A shorter prompt costs less to copy into each row than to attend to in a second product.
 _MIN_SHARED_PROMPT = 64
-_MIN_SPARE_TOKENS = 16
 
 
 class Move:
@@ -64,7 +63,7 @@ class _Rows:
             self._move_to_larger_buffer(move.apply(self.buffer[:, :, : self.own_length]), 1)
         elif len(move.forks[0]):
             sources, targets = (index.to(self.buffer.device) for index in move.forks)
-            own = self.buffer[:, :, : self.own_length]
+            own = self.buffer[:, :, : self.own_length].transpose(1, 2)
             own.index_copy_(0, targets, own.index_select(0, sources))
 
     def append(self, states: Tensor) -> None:
@@ -90,9 +89,10 @@ class _Rows:
 
     def _move_to_larger_buffer(self, own: Tensor, count: int) -> None:
         rows, heads, length, depth = own.shape
-        spare_rows = rows // 2 if own.is_cpu else 0  # on a CPU, memory costs nothing until it is written
-        room = length + count + max(_MIN_SPARE_TOKENS, length // 2)
-        self.buffer = own.new_empty(rows + spare_rows, heads, room, depth)
+        # On a CPU, pages cost nothing until they are written, and each row's spare room lies in one piece.
+        row_factor, spare_tokens = (4, max(64, length)) if own.is_cpu else (1, max(16, length // 2))
+        room = length + count + spare_tokens
+        self.buffer = own.new_empty(rows * row_factor, room, heads, depth).transpose(1, 2)
         self.buffer[:rows, :, :length] = own
 
 

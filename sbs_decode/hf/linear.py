@@ -65,7 +65,7 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if type(input) is not Tensor or input.dtype != torch.float32 or not input.numel():
             return super().forward(input)
-        return torch.ops.mkldnn._linear_pointwise.default(input, *self.operands, "none", [], "")
+        return _linear(input, *self.operands)
 
 
 def _pack(module: nn.Module) -> Tensor:
@@ -80,6 +80,10 @@ def _pack(module: nn.Module) -> Tensor:
 
 
 def _fingerprint(weight: Tensor) -> Tensor:
-    """Exact sums of the bits of each row and column. torch's version counter misses writes to `.data`."""
-    bits = weight.view(torch.int32)
-    return torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)])
+    """The layer's output for one fixed, irregular input. torch's version counter misses writes to `.data`."""
+    probe = torch.arange(weight.shape[1], dtype=weight.dtype, device=weight.device).sin_().add_(2)
+    return _linear(probe[None], weight, None)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
