@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,9 @@ from torch import Tensor
 
 from sbs_decode.prefixes import Prefixes, SequenceModel, check_count
 from sbs_decode.vocabulary import NextTokens
+
+if TYPE_CHECKING:
+    from sbs_decode.trail import Trail
 
 MAX_K = 100_000
 
@@ -48,6 +51,8 @@ class Draw:
     """`[B]`: the log of the total probability of the sequences that were not drawn."""
     log_weights: Tensor | None = None
     """`[B, k]`: set in place of those three by searches that weight their own draws."""
+    trail: Trail | None = None
+    """What the search left undrawn, if it can be continued."""
 
 
 @dataclass

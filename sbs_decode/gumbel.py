@@ -58,18 +58,18 @@ class Nodes(NamedTuple):
 
     def without(self, index: Tensor) -> Nodes:
         """All that `gather` leaves, with the picked places empty."""
-        log_probs, gumbels, keys = (field.flatten(1) for field in self)
-        return Nodes(log_probs.scatter(1, index, -math.inf), gumbels.scatter(1, index, -math.inf), keys)
+        log_probs, gumbels = (
+            field.flatten(1).scatter(1, index, -math.inf).view_as(field) for field in self[:2]
+        )
+        return Nodes(log_probs, gumbels, self.keys)
 
     def emptied(self, where: Tensor) -> Nodes:
-        return Nodes(
-            self.log_probs.masked_fill(where, -math.inf),
-            self.gumbels.masked_fill(where, -math.inf),
-            self.keys,
-        )
+        log_probs, gumbels = (field.masked_fill(where, -math.inf) for field in self[:2])
+        return Nodes(log_probs, gumbels, self.keys)
 
-    def log_total(self) -> Tensor:
-        """log Σ exp(φ) over the last dimension. Unlike `logsumexp`, it stays fast when terms underflow."""
-        return (self.log_probs.amax(-1) - self.log_probs.log_softmax(-1).amax(-1)).nan_to_num(
-            -math.inf, neginf=-math.inf
-        )
+    def merged(self) -> Nodes:
+        """The nodes along the last dimension as one: their total probability and their largest G."""
+        # Unlike `logsumexp`, `log_softmax` stays fast when terms underflow.
+        log_total = self.log_probs.amax(-1) - self.log_probs.log_softmax(-1).amax(-1)
+        log_total.nan_to_num_(nan=-math.inf, neginf=-math.inf)
+        return Nodes(log_total, self.gumbels.amax(-1), torch.zeros_like(self.keys[..., 0]))

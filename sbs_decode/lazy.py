@@ -13,9 +13,10 @@ from torch import Tensor
 
 from sbs_decode.beam import Beam, Choice, Draw
 from sbs_decode.gumbel import Nodes
-from sbs_decode.noise import Seed, resolve_seed, root_keys
+from sbs_decode.noise import Seed, root_keys
 from sbs_decode.prefixes import SequenceModel
-from sbs_decode.search import LargestGumbels, search, stochastic_beam_search
+from sbs_decode.search import search
+from sbs_decode.trail import LeavingTrail
 from sbs_decode.vocabulary import NextTokens
 
 # Below these sizes the scout's steps cost more than the rows that they save.
@@ -30,10 +31,11 @@ _ROUNDING = 0.01
 
 def lazy_beam_search(model: SequenceModel, k: int, seed: Seed = None, repeats: int = 1) -> Draw:
     """`stochastic_beam_search`, scouted first where that saves time. The model is searched twice then."""
-    beam, seed = Beam.start(model, k, repeats), resolve_seed(seed)
+    beam = Beam.start(model, k, repeats)
+    keys = root_keys(seed, model.batch_size, repeats).to(model.device)
     # On an accelerator a step costs about the same for few rows as for many.
     if k >= _MIN_K and k * model.batch_size >= _MIN_ROWS and model.device.type == "cpu":
-        keys, width = root_keys(seed, model.batch_size, repeats), k // _K_PER_SCOUT
+        width = k // _K_PER_SCOUT
         scout = _Scout(keys, width, k)
         search(Beam.start(model, width, repeats), scout)
         rule = _AmongRivals(keys, k, scout.rivals_after_each_step())
@@ -41,10 +43,10 @@ def lazy_beam_search(model: SequenceModel, k: int, seed: Seed = None, repeats: i
         # Exactness does not rest on the rivals: it holds whenever nothing pruned beats the last draw.
         if (rule.threshold <= rule.nodes.gumbels[:, -1]).all():
             return draw
-    return stochastic_beam_search(model, k, seed, repeats)
+    return LeavingTrail(keys, k).run(beam)
 
 
-class _Scout(LargestGumbels):
+class _Scout(LeavingTrail):
     """Notes each child that does not inherit its parent's G. Each is the G of a distinct sequence."""
 
     def __init__(self, keys: Tensor, width: int, k: int) -> None:
@@ -57,9 +59,9 @@ class _Scout(LargestGumbels):
         choice = super().__call__(beam, next_tokens)
         self.best = _largest(self.best, self.branches[-1])
         # A prefix is expected to hold at most exp(φ - g) sequences whose Gumbels are above g.
-        log_open_mass = self.nodes.emptied(beam.rows.gather(1, choice.parents) < 0).log_total()
+        log_open_mass = self.nodes.emptied(beam.rows.gather(1, choice.parents) < 0).merged().log_probs
         is_done = log_open_mass - self.best[:, -1] < math.log(_WORTHWHILE_SHARE * self.best.shape[1])
-        return _drop(self, choice, is_done[:, None])
+        return self.drop(choice, is_done[:, None])
 
     def split(self, child_log_probs: Tensor) -> Nodes:
         children = super().split(child_log_probs)
@@ -74,7 +76,7 @@ class _Scout(LargestGumbels):
         return rivals[::-1]
 
 
-class _AmongRivals(LargestGumbels):
+class _AmongRivals(LeavingTrail):
     def __init__(self, keys: Tensor, k: int, rivals: list[Tensor]) -> None:
         super().__init__(keys, k)
         self.rivals = rivals
@@ -84,14 +86,7 @@ class _AmongRivals(LargestGumbels):
         if beam.depth >= len(self.rivals):
             return choice
         last_place = _largest(self.nodes.gumbels, self.rivals[beam.depth])[:, -1:]
-        return _drop(self, choice, self.nodes.gumbels < last_place)
-
-
-def _drop(rule: LargestGumbels, choice: Choice, where: Tensor) -> Choice:
-    """Prune some of the survivors that the rule has just chosen."""
-    rule.prune(rule.nodes.emptied(~where))
-    rule.nodes = rule.nodes.emptied(where)
-    return choice._replace(log_probs=choice.log_probs.masked_fill(where, -math.inf))
+        return self.drop(choice, self.nodes.gumbels < last_place)
 
 
 def _largest(held: Tensor, candidates: Tensor) -> Tensor:

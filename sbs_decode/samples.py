@@ -16,11 +16,12 @@ from sbs_decode.estimators import UNBOUNDED, Method, Weighting, refuse_own_weigh
 from sbs_decode.intervals import Estimate
 from sbs_decode.prefixes import check_count
 from sbs_decode.reinforce import reinforce_coefficients
+from sbs_decode.trail import Trail
 
 
 @dataclass
 class Samples(ModelOutput):
-    """k distinct sequences for each of B inputs, in the order drawn.
+    """k distinct sequences for each of B inputs, in the order drawn by stochastic beam search.
 
     When an input has fewer than k sequences, filler rows follow them. A filler is not `valid`, holds no
     generated token and has log-probability -inf.
@@ -52,6 +53,8 @@ class Samples(ModelOutput):
     """`[B]` float64: the log of the total probability of the sequences that were not drawn."""
     log_weights: Tensor | None = None
     """`[B, k]` float64: set in place of the last three by strategies that weight their own draws."""
+    trail: Trail | None = None
+    """The search's own record, from which `extend` goes on."""
     settings: dict[str, Any] = None  # type: ignore[assignment]
     """The strategy, the seed and the generation settings in force."""
 

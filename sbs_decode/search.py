@@ -50,8 +50,8 @@ class LargestGumbels:
         _, k, n = child_log_probs.shape
         children = self.split(child_log_probs)
         best = children.gumbels.flatten(1).topk(k).indices
+        self.prune(children.without(best).merged())
         self.nodes = children.gather(best)
-        self.prune(children.without(best))
         return Choice(best // n, best % n, child_log_probs.flatten(1).gather(1, best))
 
     def split(self, child_log_probs: Tensor) -> Nodes:
@@ -60,7 +60,7 @@ class LargestGumbels:
     def prune(self, nodes: Nodes) -> None:
         """What is pruned never returns, so κ and the unsampled mass are collected on the way."""
         self.threshold = torch.maximum(self.threshold, nodes.gumbels.amax(1))
-        self.log_pruned_mass = torch.logaddexp(self.log_pruned_mass, nodes.log_total())
+        self.log_pruned_mass = torch.logaddexp(self.log_pruned_mass, nodes.log_probs.logsumexp(1))
 
     def run(self, beam: Beam) -> Draw:
         draw = search(beam, self)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from toys import drawn, markov_model, padded_batch, random_logits, tiny_llama, tiny_t5
 
 from sbs_decode import sample, stochastic_beam_search
+from sbs_decode.continuing import continue_search
 from sbs_decode.lazy import lazy_beam_search
 
 
@@ -77,3 +78,24 @@ def test_a_transformers_model_can_be_searched_twice(build, prompt_length):
     settings = {"k": 64, "seed": 0, "temperature": 0.3, "max_new_tokens": 10}
     plain = sample(model, **inputs, **settings, strategy=stochastic_beam_search, use_cache=False)
     assert_same(sample(model, **inputs, **settings), plain, tolerance=1e-3)
+
+
+@given(
+    vocab_size=st.integers(2, 12),
+    max_length=st.integers(1, 10),
+    temperature=st.sampled_from([0.005, 0.3, 1.0]),
+    k=st.sampled_from([1, 3, 50]),
+    additions=st.lists(st.integers(1, 20), min_size=1, max_size=3),
+    seed=st.integers(0, 1000),
+)
+def test_continuing_equals_one_search_and_runs_only_the_new_rows(
+    vocab_size, max_length, temperature, k, additions, seed
+):
+    model = markov_model(random_logits(vocab_size, seed), max_length, batch_size=3, temperature=temperature)
+    seeds, (watched, searches) = [seed, seed, 0], recorded(model)
+    draw = lazy_beam_search(model, k, seeds, repeats=2)
+    for n in additions:
+        k += n
+        draw = continue_search(draw, 1e-9, watched, k, seeds, repeats=2)
+        assert_same(draw, stochastic_beam_search(model, k, seeds, repeats=2))
+        assert searches[-1] <= 6 * n * max_length

@@ -150,9 +150,10 @@ def test_extending_equals_asking_for_more_at_once(build, seed):
     longer = extend(model, extend(model, first, **inputs, n=1), **inputs, n=5)
     at_once = sample(model, **inputs, k=9, seed=first.settings["seed"], **settings)
     assert longer.settings == at_once.settings
-    for name in at_once.keys() - {"settings"}:
-        torch.testing.assert_close(longer[name], at_once[name])
+    for name in at_once.keys() - {"settings", "trail"}:
+        torch.testing.assert_close(longer[name], at_once[name], atol=1e-5, rtol=0)  # float32 logits
     assert [rows[:3] for rows in drawn(longer)] == drawn(first)
+    assert drawn(extend(model, longer.head(2), **inputs, n=7)) == drawn(at_once)
 
 
 @both_kinds

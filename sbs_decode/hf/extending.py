@@ -1,10 +1,14 @@
 """`extend`: continue a sample without repeating a sequence."""
 
+from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sbs_decode.beam import Draw
+from sbs_decode.continuing import ChangedModelError, continue_search
 from sbs_decode.estimators import refuse_own_weights
 from sbs_decode.hf.recorded import recorded_arguments
 from sbs_decode.hf.sampling import sample
@@ -18,7 +22,7 @@ def extend(
     """The sample with n more rows per input: what asking for k + n at once would have returned.
 
     Pass the same model and inputs as before, and any processors and criteria. The seed and the other
-    settings come from the sample. The search runs again, so this costs as much as drawing k + n.
+    settings come from the sample. The model runs on n rows per step, or on k + n for a `head`.
     """
     if samples.threshold is None:
         raise refuse_own_weights("`extend`")
@@ -26,24 +30,26 @@ def extend(
         raise ValueError("this sample does not record its seed: only a result of `sample` can be extended")
     check_count("n", n)
     k = samples.valid.shape[1]
-    search = {"k": k + n, "seed": samples.settings["seed"], "repeats": samples.settings["repeats"]}
     arguments = recorded_arguments(samples, inputs, generate_kwargs)
     arguments.pop("num_return_sequences", None)  # it is the old k
-    longer = sample(model, **arguments | search)
-    if not _is_same(longer.head(k), samples, model.dtype):
-        raise ValueError(
-            "this sample cannot be extended, because the search no longer finds its rows and probabilities: "
-            "the model, inputs or settings differ from those it was drawn with, or half precision "
-            "has rounded differently"
-        )
+    arguments |= {"k": k + n, "seed": samples.settings["seed"], "repeats": samples.settings["repeats"]}
+    # Another number of rows rounds the model's logits differently, and a low temperature magnifies that.
+    tolerance = 3 * torch.finfo(model.dtype).eps ** 0.5 / min(1, samples.settings["temperature"])
+    if samples.trail is not None:
+        first = Draw(**{field.name: getattr(samples, field.name) for field in fields(Draw)})
+        arguments["strategy"] = partial(continue_search, first, tolerance)
+
+    longer = sample(model, **arguments)
+    longer.settings["strategy"] = samples.settings["strategy"]
+    if not _is_same(longer.head(k), samples, tolerance):
+        raise ChangedModelError
     return longer
 
 
-def _is_same(again: Samples, original: Samples, dtype: torch.dtype) -> bool:
-    # A wider beam rounds the model's logits differently, and a low temperature magnifies that.
-    tolerance = 3 * torch.finfo(dtype).eps ** 0.5 / min(1, original.settings["temperature"])
+def _is_same(again: Samples, original: Samples, tolerance: float) -> bool:
     return (
-        torch.equal(again.sequences.cpu(), original.sequences.cpu())
+        again.settings == original.settings
+        and torch.equal(again.sequences.cpu(), original.sequences.cpu())
         and torch.equal(again.lengths.cpu(), original.lengths.cpu())
         and torch.allclose(again.token_log_probs.cpu(), original.token_log_probs.cpu(), 0, tolerance)
     )

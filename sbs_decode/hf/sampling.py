@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,7 +43,8 @@ def sample(
         seed: One integer for the batch, or one per input. By default, drawn from torch's generator.
         repeats: Independent samples per input. They follow one another in the result, whose B is then
             `inputs * repeats`, and share the forward passes of the prefixes they have in common.
-        strategy: The name of the search to run, or the search itself.
+        strategy: The name of the search to run, or the search itself. The others draw distinct
+            sequences by another law, and bring their own weights.
     """
     size = _sample_size(k, generate_kwargs)
     run_search = find_strategy(strategy)
@@ -56,7 +56,7 @@ def sample(
         with torch.inference_mode():
             draw = run_search(as_sequence_model(request, size), size, seed, repeats)
         # Copies made outside inference mode can take part in autograd.
-        draw = replace(draw, **{name: each.clone() for name, each in vars(draw).items() if each is not None})
+        vars(draw).update({name: each.clone() for name, each in vars(draw).items() if torch.is_tensor(each)})
         if request.config.forced_eos_token_id is not None:
             draw.truncated = draw.lengths == request.max_new_tokens
         name = getattr(strategy, "__name__", strategy)

@@ -103,9 +103,7 @@ class Stepper:
         if isinstance(value, SharedRows):
             return SharedRows(value.shared, move.groups)
         if value is self.prefilled_kwargs[name] and value.is_floating_point() and value.ndim > 2:
-            return SharedRows(
-                value, move.groups
-            )  # features are large, and most models do not read them again
+            return SharedRows(value, move.groups)  # features are large, and seldom read again
         return value.index_select(_row_dim(name, value), move.parents.to(value.device))
 
     def _follow_encoder(self, move: Move) -> Any:
