@@ -120,7 +120,7 @@ def count_work(call, model):
         for row in zip(samples.tokens.tolist(), samples.lengths.tolist(), strict=True)
     )
     forward_rows = sum(rows for layer, rows in products if layer.out_features == model.config.vocab_size)
-    return forward_rows, nodes, measure(multiply, model.device).seconds
+    return forward_rows, nodes, measuring.seconds(multiply, model.device)
 
 
 def run_workload(workload, args, peer):

@@ -6,7 +6,7 @@ from statistics import median
 
 import measuring
 import torch
-from measuring import SMOLLM, T5, measure, print_table
+from measuring import SMOLLM, T5, measure, print_table, seconds
 
 import sbs_decode
 from sbs_decode.beam import Beam
@@ -39,6 +39,11 @@ def two_level_step(logits, beam, rule):
     return copy.copy(rule)(beam, NextTokens(logits))
 
 
+def warm_seconds(call, device):
+    """The median of calls in a row, so that neither step pays for the memory that the other gave back."""
+    return median(seconds(call, device) for _ in range(7))
+
+
 def selection(args):
     rows = []
     for batch_size, k, vocab_size in [
@@ -53,16 +58,9 @@ def selection(args):
         beam = beam.grow(rule(beam, first), first)
         logits = beam.next_tokens().logits
         steps = partial(textbook_step, logits, rule.nodes), partial(two_level_step, logits, beam, rule)
-
-        def ten_times(step):
-            with torch.inference_mode():
-                for _ in range(10):
-                    step()
-
-        rounds = [
-            [measure(partial(ten_times, step), args.device).seconds for step in steps] for _ in range(5)
-        ]
-        textbook, ours = (100 * median(each) for each in zip(*rounds, strict=True))
+        with torch.inference_mode():
+            rounds = [[warm_seconds(step, args.device) for step in steps] for _ in range(5)]
+        textbook, ours = (1000 * median(each) for each in zip(*rounds, strict=True))
         rows.append(
             [
                 f"{batch_size}, {k}, {vocab_size:,}",

@@ -65,14 +65,18 @@ def describe(args):
     return f"{where}, {args.dtype}, {weights} weights, {versions}"
 
 
-def measure(call, device):
-    gc.collect()
-    before = _reset_peak(device)
+def seconds(call, device):
     start = time.perf_counter()
     call()
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-    return Cost(time.perf_counter() - start, (_peak(device) - before) / 1e6)
+    return time.perf_counter() - start
+
+
+def measure(call, device):
+    gc.collect()
+    before = _reset_peak(device)
+    return Cost(seconds(call, device), (_peak(device) - before) / 1e6)
 
 
 def print_table(header, rows):
