@@ -43,9 +43,8 @@ def decode(experiment: Experiment, config: Config, progress_bar: ProgressBar) ->
             pending = _pending(tasks, _from_main(finished))
             if pending:
                 store.begin(record, provenance.environment(state.device, state.num_processes))
-            with progress_bar(
-                experiment.progress_label, _work(tasks), _work(tasks) - _work(pending)
-            ) as advance:
+            total = _work(tasks)
+            with progress_bar(experiment.progress_label, total, total - _work(pending)) as advance:
                 for done, results in _in_rounds(pending, state):
                     store.append(result for result in results if result["id"] not in finished)
                     advance(_work(done))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def estimates(
 
 def _restore(series: Sequence[Result], k: int) -> Samples:
     """The samples as far as estimators read them, which is without their tokens."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name in series[0].keys() & {"log_probs", "gumbels", "log_weights"}:
         fields[name] = _padded([each[name] for each in series], k)
     for name in series[0].keys() & {"threshold", "log_unsampled_mass"}:
