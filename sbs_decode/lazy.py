@@ -51,11 +51,12 @@ class _Scout(LeavingTrail):
 
     def __init__(self, keys: Tensor, width: int, k: int) -> None:
         super().__init__(keys, width)
-        self.none = self.best = self.threshold.new_full((len(keys), k), -math.inf)
-        self.branches: list[Tensor] = []
+        self.no_rivals = self.threshold.new_full((len(keys), k), -math.inf)
+        self.branches: list[Tensor] = []  # the k largest of each step
+        self.best = self.no_rivals  # and of all steps
 
     def __call__(self, beam: Beam, next_tokens: NextTokens) -> Choice:
-        self.branches.append(self.none)
+        self.branches.append(self.no_rivals)
         choice = super().__call__(beam, next_tokens)
         self.best = _largest(self.best, self.branches[-1])
         # A prefix is expected to hold at most exp(φ - g) sequences whose Gumbels are above g.
@@ -70,7 +71,7 @@ class _Scout(LeavingTrail):
         return children
 
     def rivals_after_each_step(self) -> list[Tensor]:
-        rivals = [self.none]
+        rivals = [self.no_rivals]
         for branches in reversed(self.branches[1:]):
             rivals.append(_largest(rivals[-1], branches - _ROUNDING))
         return rivals[::-1]

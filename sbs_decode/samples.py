@@ -57,6 +57,8 @@ class Samples(ModelOutput):
     """The search's own record, from which `extend` goes on."""
     settings: dict[str, Any] = None  # type: ignore[assignment]
     """The strategy, the seed and the generation settings in force."""
+    inputs_digest: str | None = None
+    """By which `extend` knows the inputs again."""
 
     @classmethod
     def from_draw(
@@ -158,6 +160,7 @@ class Samples(ModelOutput):
             threshold=self.gumbels[:, count] if count < k else self.threshold,
             log_unsampled_mass=self.log_unsampled_mass.logaddexp(self.log_probs[:, count:].logsumexp(1)),
             settings=dict(self.settings),
+            inputs_digest=self.inputs_digest,
         )
 
     def texts(self, tokenizer: Any) -> list[list[str]]:

@@ -33,9 +33,8 @@ class Trail:
         visited, left = [], []
         from_below: list[tuple[Nodes, Tensor]] = []
         for level in reversed(self.levels):
-            places = torch.arange(level.parents.shape[1], device=level.parents.device).expand_as(
-                level.parents
-            )
+            searches, k = level.parents.shape
+            places = torch.arange(k, device=level.parents.device).expand(searches, k)
             remainder = _merge_into(level.nodes, from_below + [(nodes, places) for nodes in level.pruned])
             from_below = [(remainder, level.parents)]
             visited.append(level.nodes)
@@ -85,7 +84,7 @@ class LeavingTrail(LargestGumbels):
 
     def drop(self, choice: Choice, where: Tensor, left: Nodes | None = None) -> Choice:
         """Prune some of the survivors just chosen. `left` is what is undrawn below them, by default all."""
-        self.prune((left or self.nodes).emptied(~where))
+        self.prune((self.nodes if left is None else left).emptied(~where))
         self.nodes = self.nodes.emptied(where)
         return choice._replace(log_probs=choice.log_probs.masked_fill(where, -math.inf))
 

@@ -191,6 +191,9 @@ def test_pretrained_models_rescore(checkpoint, texts, request):
         ({"do_sample": True}, "do_sample"),
         ({"early_stopping": True}, "early_stopping"),
         ({"repetition_penalty": 1.2}, "repetition"),
+        ({"temperature": 0.2}, "no temperature"),
+        ({"top_p": 0.9}, "no top_p"),
+        ({"exponential_decay_length_penalty": (1, 1.5)}, "decay"),
         ({"renormalize_logits": True}, "last"),
     ],
 )
@@ -214,3 +217,11 @@ def test_a_processor_can_be_used_again():
         for _ in range(2)
     )
     assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    "inputs", ["text", [[2, 3]], torch.tensor([2, 3]), {"input_ids": torch.tensor([[2]])}]
+)
+def test_inputs_that_are_no_batch_of_ids_are_named(inputs):
+    with pytest.raises(TypeError, match="one row per input"):
+        sample(tiny_llama(), inputs, k=2)

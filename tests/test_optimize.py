@@ -1,5 +1,6 @@
 import copy
 
+import peft
 import pytest
 import torch
 from toys import assert_rescores, drawn, padded_batch, tiny_llama
@@ -50,3 +51,12 @@ def test_an_optimized_model_can_be_copied_and_saved(model, tmp_path):
     expected = drawn(run(optimize(model)))
     model.save_pretrained(tmp_path)
     assert drawn(run(copy.deepcopy(model))) == drawn(run(type(model).from_pretrained(tmp_path))) == expected
+
+
+def test_an_adapter_that_is_unmerged_during_the_forward_pass_is_not_stale(model):
+    base = copy.deepcopy(model)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    adapted = optimize(peft.get_peft_model(model, config))
+    adapted.merge_adapter()
+    with adapted.disable_adapter():
+        assert_rescores(base, PROMPTS, run(adapted))

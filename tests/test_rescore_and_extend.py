@@ -1,4 +1,5 @@
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -150,7 +151,7 @@ def test_extending_equals_asking_for_more_at_once(build, seed):
     longer = extend(model, extend(model, first, **inputs, n=1), **inputs, n=5)
     at_once = sample(model, **inputs, k=9, seed=first.settings["seed"], **settings)
     assert longer.settings == at_once.settings
-    for name in at_once.keys() - {"settings", "trail"}:
+    for name in at_once.keys() - {"settings", "trail", "inputs_digest"}:
         torch.testing.assert_close(longer[name], at_once[name], atol=1e-5, rtol=0)  # float32 logits
     assert [rows[:3] for rows in drawn(longer)] == drawn(first)
     assert drawn(extend(model, longer.head(2), **inputs, n=7)) == drawn(at_once)
@@ -181,3 +182,45 @@ def test_what_rescoring_cannot_do_is_named():
         rescore(model, samples, **padded_batch(model, PROMPTS[:1]), prefix_allowed_tokens_fn=None)
     with pytest.raises(ValueError, match="3 new tokens, and the limit is 2"):
         rescore(model, samples, **inputs, prefix_allowed_tokens_fn=None, max_new_tokens=2)
+
+
+def test_other_inputs_are_refused_where_rounding_would_hide_them():
+    model = tiny_llama().bfloat16()
+    first = sample(model, torch.tensor([[2, 3] * 30]), k=3, seed=0, max_new_tokens=4)
+    with pytest.raises(ValueError, match="the model, inputs or settings differ"):
+        extend(model, first, torch.tensor([[4, 3] + [2, 3] * 29]), n=1)
+    assert extend(model, first, input_ids=torch.tensor([[2, 3] * 30]), n=1).valid.all()
+
+
+def test_the_arguments_of_sample_can_be_reused_but_not_forgotten():
+    model = tiny_llama()
+    config = transformers.GenerationConfig(max_new_tokens=4)
+    arguments = padded_batch(model, PROMPTS) | {"k": 3, "seed": 0, "generation_config": config}
+    samples = sample(model, **arguments, temperature=0.5)
+    assert_matches(rescore(model, samples, **arguments), samples)
+    assert extend(model, samples, **arguments, n=2).valid.shape == (2, 5)
+    with pytest.raises(ValueError, match="seed=0, which cannot change"):
+        extend(model, samples, **arguments | {"seed": 9}, n=2)
+    with pytest.raises(ValueError, match="does not keep its inputs"):
+        rescore(model, samples)
+
+
+def test_a_token_that_rounding_moves_across_a_cut_is_kept():
+    model, ids = tiny_llama(), torch.tensor([[2, 3]])
+    model.lm_head = torch.nn.Linear(16, 5)
+    model.lm_head.load_state_dict(
+        {"weight": torch.zeros(5, 16), "bias": torch.tensor([0, 0, 8.99999, 9, 10])}
+    )
+    samples = sample(model, ids, k=2, seed=0, top_k=2, max_new_tokens=1)
+    model.lm_head.bias.data[2] = 9.00001
+    assert_matches(rescore(model, samples, ids), samples)
+
+
+def test_threads_can_rescore_one_model():
+    model = tiny_t5().train()
+    inputs = padded_batch(model, PROMPTS)
+    samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=3)
+    with ThreadPoolExecutor(2) as pool:
+        for log_probs in pool.map(lambda _: rescore(model, samples, **inputs), range(40)):
+            assert_matches(log_probs, samples)
+    assert all(module.training for module in model.modules())

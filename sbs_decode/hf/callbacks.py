@@ -126,7 +126,7 @@ def _allow_only(allowed_tokens: Callable[[int, Tensor], list[int]]) -> Callback:
 
 
 class _OnFullBeam:
-    """Calls unknown code with k rows per input, as beam search does, and checks that it keeps no state.
+    """Calls unknown code with at least k rows for each input, and checks that it keeps no state.
 
     Rows trade places between steps, so state kept per row would give a wrong distribution. After each
     call the previous one is repeated with its rows rotated, and must give the same answer.
@@ -176,5 +176,5 @@ def _refusal(callback: Any) -> ValueError:
     name = getattr(callback, "__name__", type(callback).__name__)
     return ValueError(
         f"{name} cannot follow a beam, whose rows fork and trade places: its result for a row must depend "
-        "only on that row's tokens and scores, not on earlier calls or on other rows"
+        "only on that row's tokens, scores and input, not on earlier calls, other rows or their number"
     )

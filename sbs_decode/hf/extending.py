@@ -31,7 +31,6 @@ def extend(
     check_count("n", n)
     k = samples.valid.shape[1]
     arguments = recorded_arguments(samples, inputs, generate_kwargs)
-    arguments.pop("num_return_sequences", None)  # it is the old k
     arguments |= {"k": k + n, "seed": samples.settings["seed"], "repeats": samples.settings["repeats"]}
     # Another number of rows rounds the model's logits differently, and a low temperature magnifies that.
     tolerance = 3 * torch.finfo(model.dtype).eps ** 0.5 / min(1, samples.settings["temperature"])
@@ -49,6 +48,7 @@ def extend(
 def _is_same(again: Samples, original: Samples, tolerance: float) -> bool:
     return (
         again.settings == original.settings
+        and again.inputs_digest == original.inputs_digest
         and torch.equal(again.sequences.cpu(), original.sequences.cpu())
         and torch.equal(again.lengths.cpu(), original.lengths.cpu())
         and torch.allclose(again.token_log_probs.cpu(), original.token_log_probs.cpu(), 0, tolerance)

@@ -57,8 +57,8 @@ class FastLinear(nn.Linear):
         )
 
     @classmethod
-    def take_over(cls, twin: nn.Module, original: nn.Module) -> None:
-        weight = _pack(original) if original in _packed else original.weight
+    def take_over(cls, twin: nn.Module, original: nn.Module, may_use_copy: bool) -> None:
+        weight = _pack(original) if may_use_copy and original in _packed else original.weight
         twin.__class__ = cls
         vars(twin)["operands"] = weight, original.bias
 

@@ -13,6 +13,17 @@ from sbs_decode.noise import Seed, root_keys
 from sbs_decode.prefixes import check_count, check_temperature
 from sbs_decode.vocabulary import NextTokens
 
+_IGNORED_BY_BEAM_SEARCH = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "top_h",
+    "min_p",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+)
+
 
 class StochasticBeamLogitsProcessor(LogitsProcessor):
     """Makes stock beam search draw a sample without replacement, the one `sample` draws from this seed.
@@ -21,6 +32,12 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
     less that of the root. Pass the same `num_beams` to `generate`, with `length_penalty=0.0`, and put
     this processor last.
     """
+
+    # Set at the first step of each call of `generate`, and at each step for the next.
+    _prompt_length: int
+    _prefixes: Tensor
+    _children: Nodes
+    _tokens: Tensor
 
     def __init__(self, num_beams: int, temperature: float = 1.0, seed: Seed = None) -> None:
         check_count("num_beams", num_beams)
@@ -32,10 +49,10 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         device = torch.device("cpu") if scores.device.type == "mps" else scores.device  # MPS has no float64
-        config, processors = _calling_generate()
+        model, config, processors = _calling_generate()
         is_first_step = config is not self._config  # `generate` copies its config on every call
         if is_first_step:
-            self._check_use(config, processors)
+            self._check_use(model, config, processors)
             self._config, self._prompt_length = config, input_ids.shape[1]
         prefixes = input_ids[:, self._prompt_length :].to(device).unflatten(0, (-1, self.num_beams))
         nodes = self._roots(len(prefixes), device) if is_first_step else self._survivors(prefixes)
@@ -89,16 +106,27 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
                 f"step {prefixes.shape[-1]}: every token is masked, or the logits hold NaN or +inf"
             )
 
-    def _check_use(self, config: GenerationConfig, processors: list[Any]) -> None:
+    def _check_use(self, model: Any, config: GenerationConfig, processors: list[Any]) -> None:
         is_beam = self.num_beams > 1
+        shipped = config._get_default_generation_params() | model.generation_config.to_diff_dict()
+        in_force = {"temperature": self.temperature, "top_k": 0, "top_p": 1.0}
+        ignored = [
+            name
+            for name in _IGNORED_BY_BEAM_SEARCH
+            if getattr(config, name) not in (None, shipped.get(name), in_force.get(name))
+        ]
         requirements = {
             f"num_beams={self.num_beams}, as it was given": config.num_beams == self.num_beams,
             "do_sample=False, since it adds the noise itself": not config.do_sample,
             "length_penalty=0.0, or lengths would reorder the draws": config.length_penalty == 0
             or not is_beam,
             "early_stopping=False, or short sequences would be favoured": config.early_stopping is not True,
-            "no repetition penalty, which beam search applies to other values than sampling does": (
-                config.repetition_penalty in (None, 1.0) and config.encoder_repetition_penalty in (None, 1.0)
+            f"no {' or '.join(ignored)}, which beam search ignores: give the processor its temperature, "
+            "and put warpers before it": not ignored,
+            "no repetition or decay penalty, which beam search applies to other values than sampling does": (
+                config.repetition_penalty in (None, 1.0)
+                and config.encoder_repetition_penalty in (None, 1.0)
+                and config.exponential_decay_length_penalty is None
             ),
             "it as the last logits processor, with renormalize_logits=False": processors[-1] is self,
         }
@@ -109,15 +137,19 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
                 )
 
 
-def _calling_generate() -> tuple[GenerationConfig, list[Any]]:
-    """The config and processors of the running decoding loop.
+def _calling_generate() -> tuple[Any, GenerationConfig, list[Any]]:
+    """The model, config and processors of the running decoding loop.
 
-    transformers shows a processor neither, and under its defaults the draws would silently follow the
+    transformers shows a processor none of them, and under its defaults the draws would silently follow the
     wrong law. So they are read from the loop's frame.
     """
     frame = inspect.currentframe()
     while frame is not None:
-        if {"generation_config", "logits_processor"} <= set(frame.f_code.co_varnames):
-            return frame.f_locals["generation_config"], frame.f_locals["logits_processor"]
+        if {"self", "generation_config", "logits_processor"} <= set(frame.f_code.co_varnames):
+            return (
+                frame.f_locals["self"],
+                frame.f_locals["generation_config"],
+                frame.f_locals["logits_processor"],
+            )
         frame = frame.f_back
     raise RuntimeError("StochasticBeamLogitsProcessor works only inside `generate`, under stock beam search")

@@ -10,6 +10,7 @@ from transformers import MaxLengthCriteria, TemperatureLogitsWarper
 
 from sbs_decode.hf.callbacks import adapt
 from sbs_decode.hf.padding import UnpaddedSteppers, is_misled_by_padding
+from sbs_decode.hf.recorded import callbacks_in, digest_inputs
 from sbs_decode.hf.request import Request, with_request
 from sbs_decode.hf.settings import passed
 from sbs_decode.hf.stepping import Stepper
@@ -19,7 +20,6 @@ from sbs_decode.prefixes import Prefixes, SequenceModel, check_count
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
 
-_CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
 _POSITION_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 
@@ -51,6 +51,7 @@ def sample(
     seed = resolve_seed(passed("seed", generate_kwargs) if seed is None else seed)
     if inputs is not None:
         generate_kwargs["inputs"] = inputs
+    _check_inputs(generate_kwargs)
 
     def decode(request: Request) -> Samples:
         with torch.inference_mode():
@@ -66,12 +67,12 @@ def sample(
             "repeats": repeats,
             "max_new_tokens": request.max_new_tokens,
             **request.settings,
+            **callbacks_in(generate_kwargs),
         }
-        if callbacks := [name for name in _CALLBACKS if generate_kwargs.get(name)]:
-            settings["callbacks"] = callbacks  # code is not recorded, so a replay must be given it again
-        return Samples.from_draw(
-            draw, request.prompts.repeat_interleave(repeats, 0), request.pad_token_id, settings
-        )
+        prompts = request.prompts.repeat_interleave(repeats, 0)
+        samples = Samples.from_draw(draw, prompts, request.pad_token_id, settings)
+        samples.inputs_digest = digest_inputs(generate_kwargs)
+        return samples
 
     return with_request(inference_twin(model), decode, generate_kwargs)
 
@@ -132,16 +133,26 @@ def _naming_position_limit(request: Request, depth: int) -> Iterator[None]:
         ) from error
 
 
+def _check_inputs(arguments: dict[str, Any]) -> None:
+    for name in ("inputs", "input_ids"):
+        value = arguments.get(name)
+        if value is not None and not (isinstance(value, Tensor) and value.ndim > 1):
+            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            raise TypeError(
+                f"`{name}` must be a tensor with one row per input, got {found}: "
+                'pass `**tokenizer(texts, return_tensors="pt", padding=True)`'
+            )
+
+
 def _sample_size(k: int | None, arguments: dict[str, Any]) -> int:
-    """k from its three spellings. Arguments come before a config, whose 1 may be only a default."""
-    names = ("num_return_sequences", "num_beams")
-    sizes = [k, *(arguments.get(name) for name in names)]
-    configured = [size for name in names if (size := passed(name, arguments)) is not None]
-    sizes += [size for size in configured if size != 1] + configured
-    size = next((size for size in sizes if size is not None), None)
+    """k from its three spellings, and from arguments before a config."""
+    rows, beams = arguments.get("num_return_sequences"), arguments.get("num_beams")
+    if k is not None and rows not in (None, k):
+        raise ValueError(f"k={k} contradicts num_return_sequences={rows}")
+    configured = [passed("num_return_sequences", arguments), passed("num_beams", arguments)]
+    configured.sort(key=lambda size: size == 1)  # a config's 1 may be only a default, so it goes last
+    size = next((size for size in (k, rows, beams, *configured) if size is not None), None)
     if size is None:
         raise ValueError("say how many sequences to draw: pass `k` to sample, or `num_beams` to generate")
-    if k is not None and arguments.get("num_return_sequences") not in (None, k):
-        raise ValueError(f"k={k} contradicts num_return_sequences={arguments['num_return_sequences']}")
     check_count("k", size)
     return int(size)

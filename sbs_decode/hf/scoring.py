@@ -15,6 +15,7 @@ from sbs_decode.hf.callbacks import adapt
 from sbs_decode.hf.padding import is_misled_by_padding, unpadded_requests
 from sbs_decode.hf.recorded import recorded_arguments
 from sbs_decode.hf.request import Request, with_request
+from sbs_decode.hf.twin import inference_twin
 from sbs_decode.samples import Samples
 
 # Where `generate` runs the encoders. The name depends on the version of transformers.
@@ -28,24 +29,23 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
     """`[B, k]` float64: the rows' log-probabilities under `model`, with a gradient unless that is off.
 
     Pass the inputs and any processors as for `sample`. The other settings come from the sample, so the
-    result equals its `log_probs` unless you change one, such as `temperature`, or the model. Dropout is
-    off, as in sampling. Fillers get 0, which keeps their product with a weight of 0 finite.
+    result equals its `log_probs`, up to the model's rounding, unless you change one or the model. Dropout
+    is off, as in sampling. Fillers get 0, which keeps their product with a weight of 0 finite.
     """
     arguments = recorded_arguments(samples, inputs, generate_kwargs, ("stopping_criteria", "stop_strings"))
     if any(is_cache(name, value) for name, value in arguments.items()):
         raise ValueError("`rescore` runs the whole sequence in one pass: pass the full prompt and no cache")
     grad_mode = torch.enable_grad if torch.is_grad_enabled() else torch.no_grad
-    with _prepared_for_scoring(model, grad_mode):
+    model = inference_twin(model, differentiable=True)
+    with _encoders_in(grad_mode, model):
         return with_request(model, grad_mode()(lambda request: _log_probs(request, samples)), arguments)
 
 
 @contextmanager
-def _prepared_for_scoring(model: Any, grad_mode: Any) -> Iterator[None]:
-    """Turn dropout off, and exempt the encoders from the `no_grad` around `generate`."""
+def _encoders_in(grad_mode: Any, model: Any) -> Iterator[None]:
+    """Exempt the encoders from the `no_grad` around `generate`."""
     with ExitStack() as undo:
         for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            module.training = False
             for name in _ENCODING_STEPS:
                 if isinstance(module, GenerationMixin) and hasattr(type(module), name):
                     setattr(module, name, grad_mode()(getattr(module, name)))
@@ -64,6 +64,14 @@ def _log_probs(request: Request, samples: Samples) -> Tensor:
     ids = torch.cat([prompts[row_inputs], tokens], 1)
     processors = [adapt(processor, request, k) for processor in request.processors]
 
+    # Rounding can move a token across a cut such as top-p. One within this share of the logits stays in.
+    rounding = max(2 * torch.finfo(request.model.dtype).eps, 1e-5)
+
+    def log_probs_of_tokens(scores: Tensor, rows: Tensor, step: int) -> Tensor:
+        for process in processors:
+            scores = process(ids[rows, : prompts.shape[1] + step], scores, row_inputs[rows])
+        return scores.log_softmax(-1).gather(1, tokens[rows, step, None])[:, 0]
+
     totals = samples.log_probs.new_zeros(len(tokens))
     for step, logits in enumerate(_forced_logits(request, tokens).unbind(1)):
         # Processors never see a finished or an impossible prefix, as in the search.
@@ -71,9 +79,11 @@ def _log_probs(request: Request, samples: Samples) -> Tensor:
         if not len(rows):
             break
         scores = logits.to(prompts.device, torch.promote_types(logits.dtype, torch.float32))[rows]
-        for process in processors:
-            scores = process(ids[rows, : prompts.shape[1] + step], scores, row_inputs[rows])
-        log_probs = scores.log_softmax(-1).gather(1, tokens[rows, step, None])[:, 0]
+        log_probs = log_probs_of_tokens(scores.clone(), rows, step)
+        if (is_cut := log_probs.isneginf()).any():
+            margin = rounding * scores.detach().amax(-1, keepdim=True).abs()
+            nudged = log_probs_of_tokens(scores.scatter_add(1, tokens[rows, step, None], margin), rows, step)
+            log_probs = nudged.where(is_cut, log_probs)
         totals = totals.index_add(0, rows.to(totals.device), log_probs.to(totals.device).double())
     return totals.reshape(searches, k)
 

@@ -19,8 +19,8 @@ _OWN_ATTRIBUTES = (
 )
 
 
-def inference_twin(model: Module) -> Module:
-    """The same weights in a new tree of modules, in eval mode and with faster linear layers.
+def inference_twin(model: Module, differentiable: bool = False) -> Module:
+    """The same weights in a new tree of modules, in eval mode, and faster unless `differentiable`.
 
     Whatever a forward pass stores on a module lands on the twin, so threads can share a model. A model
     that cannot have a twin stands for itself, and must be in eval mode already.
@@ -33,6 +33,8 @@ def inference_twin(model: Module) -> Module:
             )
         return model
 
+    # PEFT can take a merged adapter out of the weights in the middle of a forward pass.
+    has_fixed_weights = not any(vars(module).get("merged_adapters") for module in modules)
     twins = {module: object.__new__(type(module)) for module in modules}
     for module, twin in twins.items():
         state = vars(twin)
@@ -44,8 +46,8 @@ def inference_twin(model: Module) -> Module:
         for name, buffer in module._buffers.items():
             if name.endswith("inv_freq") and buffer is not None:  # LongRoPE overwrites it in place
                 twin._buffers[name] = buffer.clone()
-        if FastLinear.suits(module):
-            FastLinear.take_over(twin, module)
+        if not differentiable and FastLinear.suits(module):
+            FastLinear.take_over(twin, module, has_fixed_weights)
     return twins[model]  # type: ignore[return-value]
 
 
