@@ -1,10 +1,12 @@
 """Time five workloads against stock `generate`, interleaved, with new inputs for each seed."""
 
 import copy
+import multiprocessing
 import random
 import tempfile
 from collections import defaultdict
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -69,28 +71,31 @@ def generate_calls(model, optimized, workload, inputs, seed):
     }
 
 
-def ctranslate2_beam(args):
-    """CTranslate2's beam search on t5-small, as a function of a workload and its inputs."""
+@cache
+def load_ctranslate2(device, dtype):
     import ctranslate2
 
-    tokenizer = AutoTokenizer.from_pretrained(T5)
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(T5).convert(folder, force=True)
         translator = ctranslate2.Translator(
-            folder, args.device.type, compute_type=args.dtype, intra_threads=torch.get_num_threads()
+            folder, device.type, compute_type=dtype, intra_threads=torch.get_num_threads()
         )
+    translator.translate_batch([["</s>"]], max_decoding_length=2)
+    return translator, AutoTokenizer.from_pretrained(T5)
 
-    def translate(workload, inputs):
-        rows = zip(inputs["input_ids"], inputs["attention_mask"].bool(), strict=True)
-        translator.translate_batch(
-            [tokenizer.convert_ids_to_tokens(ids[mask]) for ids, mask in rows],
-            beam_size=workload.k,
-            num_hypotheses=workload.k,
-            length_penalty=0,
-            max_decoding_length=workload.max_new_tokens,
-        )
 
-    return translate
+def measure_ctranslate2(args, workload, sources):
+    """The cost of CTranslate2's beam search on lists of token ids."""
+    translator, tokenizer = load_ctranslate2(args.device, args.dtype)
+    translate = partial(
+        translator.translate_batch,
+        [tokenizer.convert_ids_to_tokens(ids) for ids in sources],
+        beam_size=workload.k,
+        num_hypotheses=workload.k,
+        length_penalty=0,
+        max_decoding_length=workload.max_new_tokens,
+    )
+    return measure(translate, args.device)
 
 
 def count_work(call, model):
@@ -123,7 +128,7 @@ def count_work(call, model):
     return forward_rows, nodes, measuring.seconds(multiply, model.device)
 
 
-def run_workload(workload, args, peer):
+def run_workload(workload, args, peer_process):
     """Each mode's cost for each seed, and our work for each seed."""
     model = measuring.load(workload.model, args)
     optimized = sbs_decode.optimize(copy.deepcopy(model))
@@ -141,11 +146,15 @@ def run_workload(workload, args, peer):
         if not costs:
             for call in calls.values():
                 call(max_new_tokens=2)
-        if peer and workload.model == T5:
-            calls["CTranslate2 beam"] = partial(peer, workload, inputs)
         for name in random.Random(seed).sample(list(calls), len(calls)):
             torch.manual_seed(seed)
             costs[name].append(measure(calls[name], args.device))
+        if args.ctranslate2 and workload.model == T5:
+            rows = zip(inputs["input_ids"], inputs["attention_mask"].bool(), strict=True)
+            sources = [ids[mask].tolist() for ids, mask in rows]
+            costs["CTranslate2 beam"].append(
+                peer_process.submit(measure_ctranslate2, args, workload, sources).result()
+            )
         work.append(count_work(calls["optimized"], optimized))
     return costs, work
 
@@ -202,9 +211,10 @@ def main():
         parser.error("--ctranslate2 converts the pretrained checkpoint, so it cannot run on random weights")
 
     sbs_decode.install()
-    peer = ctranslate2_beam(args) if args.ctranslate2 else None
     print(measuring.describe(args), end="\n\n")
-    report({name: run_workload(WORKLOADS[name], args, peer) for name in args.workloads})
+    # In this process, CTranslate2's OpenMP threads would slow down every later call of torch.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer_process:
+        report({name: run_workload(WORKLOADS[name], args, peer_process) for name in args.workloads})
 
 
 if __name__ == "__main__":
