@@ -83,6 +83,7 @@ def test_estimation_results_give_the_textbook_estimates():
     assert {key: row["mean"] for key, row in rows.items()} == pytest.approx(expected)
     errors = ("reference", "bias", "variance", "squared_error", "squared_error_over_normalized")
     assert [rows["monte_carlo", 1][name] for name in errors] == pytest.approx([75, -25, 5000, 3125, 5])
+    assert rows["monte_carlo", 3]["squared_error_over_normalized"] is None  # which is exact here
 
 
 def test_comparisons_follow_the_curve_and_pair_the_sentences():

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from sbs_decode.experiments.estimation.summary import SMALLEST_ERROR
 from sbs_decode.experiments.reporting import COLORS, Row, column, distinct, where
 
 _QUANTITIES = {"bleu": "expected BLEU", "entropy": "entropy in nats"}
@@ -20,8 +21,7 @@ _ESTIMATORS = {
     "beam": ("Beam search", COLORS["black"], ":"),
     "beam_normalized": ("Beam search, normalised", COLORS["black"], "-."),
 }
-# The model computes in float32, and errors below this are its rounding.
-_SMALLEST_ERROR = 1e-8
+_WIDE_BANDS = ("importance", "conditional_poisson_beam")  # drawn faintly, or they would hide the rest
 
 
 def draw_estimates(summary: Sequence[Row], quantity: str, note: str) -> Figure:
@@ -45,12 +45,11 @@ def draw_errors(summary: Sequence[Row], note: str) -> Figure:
             for estimator, (label, color, line) in _ESTIMATORS.items():
                 if rows := where(summary, quantity=quantity, temperature=temperature, estimator=estimator):
                     sizes = distinct(rows, "k")
-                    errors = np.array([column(where(rows, k=k), "squared_error") for k in sizes])
-                    typical = np.exp(np.log(errors.clip(_SMALLEST_ERROR)).mean(1))
-                    axes.plot(sizes, typical, color=color, linestyle=line, marker=".", label=label)
-    return _finish(
-        figure, summary, f"Geometric mean over the sentences of the mean squared error over {note}"
-    )
+                    errors = np.array([column(where(rows, k=k), "squared_error").mean() for k in sizes])
+                    style: Any = {"color": color, "linestyle": line, "marker": ".", "label": label}
+                    axes.plot(sizes, errors.clip(SMALLEST_ERROR), **style)
+    floor = f"Errors below {SMALLEST_ERROR:g}, the model's rounding, are drawn at that level."
+    return _finish(figure, summary, f"{floor}\nMeans over the sentences and {note}")
 
 
 def _draw_bands(axes: Axes, case: Sequence[Row]) -> None:
@@ -58,13 +57,17 @@ def _draw_bands(axes: Axes, case: Sequence[Row]) -> None:
         if rows := where(case, estimator=estimator):
             sizes = column(rows, "k")
             axes.plot(sizes, column(rows, "mean"), color=color, linestyle=line, label=label)
-            axes.fill_between(sizes, column(rows, "low"), column(rows, "high"), color=color, alpha=0.15)
-    axes.axhline(case[0]["reference"], color="gray", linewidth=0.8, zorder=0, label="Reference")
+            alpha = 0.07 if estimator in _WIDE_BANDS else 0.22
+            low, high = column(rows, "low"), column(rows, "high")
+            axes.fill_between(sizes, low, high, color=color, alpha=alpha, linewidth=0)
+    reference = case[0]["reference"]
+    axes.axhline(reference, color="gray", linewidth=0.8, zorder=0, label="Reference")
     # The unnormalised estimates stray so far at small k that they would flatten all the others.
     plain = where(case, estimator="monte_carlo")
-    low, high = column(plain, "low").min(), column(plain, "high").max()
-    margin = max(high - low, 0.01) / 10
-    axes.set_ylim(low - margin, high + margin)
+    shown = [reference, *column(plain, "low"), *column(plain, "high")]
+    margin = max(np.ptp(shown) / 10, 0.02)
+    axes.set_ylim(min(shown) - margin, max(shown) + margin)
+    axes.ticklabel_format(axis="y", useOffset=False)
 
 
 def _grid(rows: int, temperatures: Sequence[float], sharey: Any = False) -> tuple[Figure, Any]:

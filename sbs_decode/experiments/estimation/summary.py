@@ -12,6 +12,9 @@ from sbs_decode.experiments.reporting import Row, central_95, distinct, where
 from sbs_decode.experiments.store import Result
 from sbs_decode.metrics import sentence_scores
 
+# Squared errors below this are lost in the rounding of a float32 model.
+SMALLEST_ERROR = 1e-8
+
 
 def summarize(results: Sequence[Result], sizes: Sequence[int], language: str) -> list[Row]:
     rows = []
@@ -40,12 +43,12 @@ def _summarize_case(results: Sequence[Result], bleu: dict[str, float], sizes: Se
     for place, quantity in enumerate(QUANTITIES):
         errors = {key: _errors(values[:, place], references[:, place]) for key, (values, _) in found.items()}
         for (estimator, k), row in sorted(errors.items()):
-            paper = errors.get(("normalized", k), {}).get("squared_error")
+            paper = errors.get(("normalized", k), {}).get("squared_error", 0)
+            ratio = row["squared_error"] / paper if paper > SMALLEST_ERROR else None
             yield (
                 {"quantity": quantity, "estimator": estimator, "k": k}
                 | row
-                | {"squared_error_over_normalized": row["squared_error"] / paper if paper else None}
-                | {"truncated": found[estimator, k][1]}
+                | {"squared_error_over_normalized": ratio, "truncated": found[estimator, k][1]}
             )
 
 
