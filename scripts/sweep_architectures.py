@@ -65,9 +65,8 @@ def judge_batch(model: Any, prompts: list[list[int]]) -> tuple[str, str]:
         samples = sample(model, **padded_batch(model, prompts), k=3, seed=0, **SETTINGS)
     except Exception as error:
         is_ours = "sbs_decode" in Path(_raised_in(error)).parts
-        return REFUSED if is_ours and isinstance(error, ValueError | NotImplementedError) else FAILED, repr(
-            error
-        )
+        is_refusal = is_ours and isinstance(error, ValueError | NotImplementedError)
+        return REFUSED if is_refusal else FAILED, repr(error)
     try:
         assert_rescores(model, prompts, samples, tolerance=TOLERANCE)
     except Exception as error:

@@ -45,7 +45,8 @@ class Move:
 class _Rows:
     """One layer's keys or values: an optional shared part, then each row's own in a buffer with room."""
 
-    def __init__(self, prefilled: Tensor, share: bool) -> None:
+    def __init__(self, prefilled: Tensor, share: bool, by_token: bool) -> None:
+        self.by_token = by_token
         self.shared = prefilled.contiguous() if share else None
         self.buffer = prefilled[:, :, :0] if share else prefilled
         self.rows, _, self.own_length, _ = self.buffer.shape
@@ -89,19 +90,23 @@ class _Rows:
 
     def _move_to_larger_buffer(self, own: Tensor, count: int) -> None:
         rows, heads, length, depth = own.shape
-        # On a CPU, pages cost nothing until they are written, and each row's spare room lies in one piece.
+        # On a CPU, pages cost nothing until they are written.
         row_factor, spare_tokens = (4, max(64, length)) if own.is_cpu else (1, max(16, length // 2))
         room = length + count + spare_tokens
-        self.buffer = own.new_empty(rows * row_factor, room, heads, depth).transpose(1, 2)
+        buffer = own.new_empty(rows * row_factor, heads, room, depth)
+        self.buffer = (
+            buffer.view(len(buffer), room, heads, depth).transpose(1, 2) if self.by_token else buffer
+        )
         self.buffer[:rows, :, :length] = own
 
 
 class BeamLayer(DynamicLayer):
     """Takes the place of a prefilled `DynamicLayer`, which it leaves untouched."""
 
-    def __init__(self, prefilled: Any, share: bool) -> None:
+    def __init__(self, prefilled: Any, share: bool, by_token: bool) -> None:
         vars(self).update(vars(prefilled), keys=None, values=None)
-        self._keys, self._values = _Rows(prefilled.keys, share), _Rows(prefilled.values, share)
+        self._keys = _Rows(prefilled.keys, share, by_token)
+        self._values = _Rows(prefilled.values, share, by_token)
 
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
@@ -149,19 +154,21 @@ def is_cache(name: str, value: Any) -> bool:
     return value is not None and (name in ALL_CACHE_NAMES or isinstance(value, Cache))
 
 
-def beam_cache(prefilled: Any, min_shared: int = _MIN_SHARED_PROMPT) -> Any:
+def beam_cache(prefilled: Any, model: Any, min_shared: int = _MIN_SHARED_PROMPT) -> Any:
     """A cache for one search that starts from `prefilled` and leaves it untouched."""
     cache: Any
     if type(prefilled) is EncoderDecoderCache:
         cache = copy.copy(prefilled)
         cache.is_updated = dict(prefilled.is_updated)
-        cache.self_attention_cache = beam_cache(prefilled.self_attention_cache)
-        cache.cross_attention_cache = beam_cache(prefilled.cross_attention_cache, min_shared=0)
+        cache.self_attention_cache = beam_cache(prefilled.self_attention_cache, model)
+        cache.cross_attention_cache = beam_cache(prefilled.cross_attention_cache, model, min_shared=0)
         return cache
     if type(prefilled) is not DynamicCache or prefilled.offloading:
         return copy_of(prefilled)
     cache = copy.copy(prefilled)
-    cache.layers = [_beam_layer(layer, min_shared) for layer in prefilled.layers]
+    # A row laid out token by token is copied in one piece, but eager attention may need it head by head.
+    by_token = model.config.get_text_config(decoder=True)._attn_implementation == "sdpa"
+    cache.layers = [_beam_layer(layer, min_shared, by_token) for layer in prefilled.layers]
     return cache
 
 
@@ -203,7 +210,7 @@ class _DetachedCopies(TorchFunctionMode):
         return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
-def _beam_layer(layer: Any, min_shared: int) -> Any:
+def _beam_layer(layer: Any, min_shared: int, by_token: bool) -> Any:
     if type(layer) not in _BEAM_LAYERS or not layer.get_seq_length() or layer.keys.ndim != 4:
         return copy_of(layer)
-    return _BEAM_LAYERS[type(layer)](layer, share=layer.keys.shape[2] >= min_shared)
+    return _BEAM_LAYERS[type(layer)](layer, share=layer.keys.shape[2] >= min_shared, by_token=by_token)

@@ -52,7 +52,7 @@ class Stepper:
         if prefixes.tokens.shape[1] == 0:
             self.state = self.prefilled_state
             self.kwargs = {
-                name: beam_cache(value) if is_cache(name, value) else value
+                name: beam_cache(value, self.model) if is_cache(name, value) else value
                 for name, value in self.prefilled_kwargs.items()
             }
             return self.first_logits.clone()

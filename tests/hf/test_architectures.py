@@ -16,6 +16,7 @@ ARCHITECTURES = {
     "rotary, grouped queries": ("llama", {}),
     "rotary, wide": ("qwen3", WIDE),
     "eager attention": ("llama", {"attn_implementation": "eager"}),
+    "eager attention on views of the keys": ("gpt_neox_japanese", {}),
     "partly rotary": ("gpt_neox", {}),
     "multi-query": ("falcon", {}),
     "latent attention": ("deepseek_v3", {}),
