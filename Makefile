@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 
 demo: $(VENV)/installed
 	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
-		--prefix "translate English to French: " -k 4 --temperature 0.5 --seed 0
+		--prefix "translate English to French: " -k 4 --temperature 0.5 --seed 0 --format table
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest
