@@ -46,6 +46,11 @@ class SequenceModel:
         check_temperature(self.temperature)
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Where to keep the search's state for a model on `device`. Apple's MPS has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def check_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")

@@ -45,7 +45,7 @@ def add_parsers(subparsers: Any) -> None:
         default="13a",
         help="sacrebleu's tokenizer for BLEU (default: %(default)s)",
     )
-    add("--format", choices=["table", "jsonl"], help="(default: a table on a terminal, else JSON Lines)")
+    options.add_format_option(parser)
     options.add_sampling_options(parser, k=20)
     parser.set_defaults(run=run)
 
@@ -60,7 +60,7 @@ def run(args: Namespace) -> None:
     from sbs_decode.hf.text_model import batches
     from sbs_decode.metrics import expected_score
 
-    wants_table = args.format == "table" if args.format else sys.stdout.isatty()
+    wants_table = options.wants_table(args)
     show = _print_row if wants_table else print_json
     if wants_table:
         print(_ROW.format("line", *_HEADINGS.values(), "covered", "cut off"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -45,6 +46,16 @@ def text(value: str) -> str:
 
 def add_encoding_option(parser: ArgumentParser) -> None:
     parser.add_argument("--encoding", default="utf-8", help="of the text that is read (default: utf-8)")
+
+
+def add_format_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--format", choices=["table", "jsonl"], help="(default: a table on a terminal, else JSON Lines)"
+    )
+
+
+def wants_table(args: Namespace) -> bool:
+    return args.format == "table" if args.format else sys.stdout.isatty()
 
 
 def add_model_options(parser: ArgumentParser) -> None:

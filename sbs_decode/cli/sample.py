@@ -38,9 +38,7 @@ def add_parsers(subparsers: Any) -> None:
     )
     parser.add_argument("-f", "--file", help="read one input per line (default: standard input)")
     options.add_encoding_option(parser)
-    parser.add_argument(
-        "--format", choices=["table", "jsonl"], help="(default: a table on a terminal, else JSON Lines)"
-    )
+    options.add_format_option(parser)
     options.add_sampling_options(parser)
     parser.set_defaults(run=run)
 
@@ -53,8 +51,7 @@ def run(args: Namespace) -> None:
     if args.stop:
         settings["stop_strings"] = args.stop
     origin = provenance(args, model, settings)
-    wants_table = args.format == "table" if args.format else sys.stdout.isatty()
-    show = print_table if wants_table else print_json
+    show = print_table if options.wants_table(args) else print_json
 
     def write(line: int, fields: Record) -> None:
         show({"format_version": FORMAT_VERSION, "line": line, "input": texts[line - 1]} | fields | origin)

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessor
 
 from sbs_decode.gumbel import Nodes
 from sbs_decode.noise import Seed, root_keys
-from sbs_decode.prefixes import check_count, check_temperature
+from sbs_decode.prefixes import check_count, check_temperature, float64_device
 from sbs_decode.vocabulary import NextTokens
 
 _IGNORED_BY_BEAM_SEARCH = (
@@ -48,7 +48,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         self._config: GenerationConfig | None = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        device = torch.device("cpu") if scores.device.type == "mps" else scores.device  # MPS has no float64
+        device = float64_device(scores.device)
         model, config, processors = _calling_generate()
         is_first_step = config is not self._config  # `generate` copies its config on every call
         if is_first_step:

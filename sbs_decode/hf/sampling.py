@@ -16,7 +16,7 @@ from sbs_decode.hf.settings import passed
 from sbs_decode.hf.stepping import Stepper
 from sbs_decode.hf.twin import inference_twin
 from sbs_decode.noise import Seed, resolve_seed
-from sbs_decode.prefixes import Prefixes, SequenceModel, check_count
+from sbs_decode.prefixes import Prefixes, SequenceModel, check_count, float64_device
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
 
@@ -86,8 +86,7 @@ def as_sequence_model(request: Request, k: int) -> SequenceModel:
     criteria = [adapt(each, request, k) for each in request.criteria if type(each) is not MaxLengthCriteria]
     with _naming_position_limit(request, 0):
         stepper = UnpaddedSteppers(request) if is_misled_by_padding(request) else Stepper(request)
-    device = stepper.device
-    state_device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64
+    state_device = float64_device(stepper.device)
 
     def join(prefixes: Prefixes) -> tuple[Tensor, Tensor]:
         inputs = prefixes.inputs.to(prompts.device)
