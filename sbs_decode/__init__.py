@@ -4,35 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sbs_decode.decisions import minimum_bayes_risk as minimum_bayes_risk
+    from sbs_decode.core.prefixes import Prefixes as Prefixes
+    from sbs_decode.core.prefixes import SequenceModel as SequenceModel
+    from sbs_decode.core.search import stochastic_beam_search as stochastic_beam_search
+    from sbs_decode.estimators.intervals import Estimate as Estimate
+    from sbs_decode.estimators.mbr import minimum_bayes_risk as minimum_bayes_risk
+    from sbs_decode.estimators.metrics import expected_score as expected_score
+    from sbs_decode.hf.engine.linear import optimize as optimize
     from sbs_decode.hf.extending import extend as extend
-    from sbs_decode.hf.linear import optimize as optimize
-    from sbs_decode.hf.plugin import install as install
+    from sbs_decode.hf.generate.plugin import install as install
     from sbs_decode.hf.processor import StochasticBeamLogitsProcessor as StochasticBeamLogitsProcessor
     from sbs_decode.hf.sampling import sample as sample
     from sbs_decode.hf.scoring import rescore as rescore
-    from sbs_decode.intervals import Estimate as Estimate
-    from sbs_decode.metrics import expected_score as expected_score
-    from sbs_decode.prefixes import Prefixes as Prefixes
-    from sbs_decode.prefixes import SequenceModel as SequenceModel
     from sbs_decode.samples import Samples as Samples
-    from sbs_decode.search import stochastic_beam_search as stochastic_beam_search
 
 # Names load on first use, because importing torch and transformers takes seconds.
 _MODULES = {
-    "Estimate": "intervals",
-    "Prefixes": "prefixes",
+    "Estimate": "estimators.intervals",
+    "Prefixes": "core.prefixes",
     "Samples": "samples",
-    "SequenceModel": "prefixes",
+    "SequenceModel": "core.prefixes",
     "StochasticBeamLogitsProcessor": "hf.processor",
-    "expected_score": "metrics",
+    "expected_score": "estimators.metrics",
     "extend": "hf.extending",
-    "install": "hf.plugin",
-    "minimum_bayes_risk": "decisions",
-    "optimize": "hf.linear",
+    "install": "hf.generate.plugin",
+    "minimum_bayes_risk": "estimators.mbr",
+    "optimize": "hf.engine.linear",
     "rescore": "hf.scoring",
     "sample": "hf.sampling",
-    "stochastic_beam_search": "search",
+    "stochastic_beam_search": "core.search",
 }
 __all__ = list(_MODULES)
 

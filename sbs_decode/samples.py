@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from sbs_decode.answers import answer_entropy, group_weights
-from sbs_decode.beam import Draw
-from sbs_decode.estimators import UNBOUNDED, Method, Weighting, refuse_own_weights
-from sbs_decode.intervals import Estimate
-from sbs_decode.prefixes import check_count
-from sbs_decode.reinforce import reinforce_coefficients
-from sbs_decode.trail import Trail
+from sbs_decode.core.beam import Draw
+from sbs_decode.core.checks import check_count
+from sbs_decode.core.trail import Trail
+from sbs_decode.errors import InputError
+from sbs_decode.estimators.intervals import Estimate
+from sbs_decode.estimators.reinforce import reinforce_coefficients
+from sbs_decode.estimators.voting import answer_entropy, group_weights
+from sbs_decode.estimators.weights import UNBOUNDED, Method, Weighting, refuse_own_weights
 
 
 @dataclass
@@ -117,7 +118,7 @@ class Samples(ModelOutput):
         exact entropy of each step along the sequence.
         """
         if estimator not in ("stepwise", "surprisal"):
-            raise ValueError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
+            raise InputError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
         values = self.token_entropies.sum(-1) if estimator == "stepwise" else -self.log_probs
         return self.estimate(values.clamp(min=0), method, bounds=(0, UNBOUNDED[1]), level=level)
 
@@ -147,7 +148,7 @@ class Samples(ModelOutput):
         check_count("count", count)
         batch_size, k, longest = self.tokens.shape
         if count > k:
-            raise ValueError(f"cannot take {count} rows from a sample of {k}")
+            raise InputError(f"cannot take {count} rows from a sample of {k}")
         length = int(self.lengths[:, :count].max())
         width = self.sequences.shape[1] - longest + length
         per_token = ("tokens", "token_log_probs", "token_entropies")

@@ -17,7 +17,7 @@ from measuring import SMOLLM, T5, measure, print_table
 from transformers import AutoTokenizer
 
 import sbs_decode
-from sbs_decode.textfiles import read_lines
+from sbs_decode.text.files import read_lines
 
 
 class Workload(NamedTuple):

@@ -9,11 +9,11 @@ import torch
 from measuring import SMOLLM, T5, measure, print_table, seconds
 
 import sbs_decode
-from sbs_decode.beam import Beam
-from sbs_decode.gumbel import condition_on_maximum
-from sbs_decode.noise import root_keys
-from sbs_decode.search import LargestGumbels
-from sbs_decode.vocabulary import NextTokens
+from sbs_decode.core.beam import Beam
+from sbs_decode.core.gumbel import condition_on_maximum
+from sbs_decode.core.noise import root_keys
+from sbs_decode.core.search import LargestGumbels
+from sbs_decode.core.vocabulary import NextTokens
 
 
 def random_model(batch_size, vocab_size, length, device):

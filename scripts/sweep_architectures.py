@@ -21,13 +21,13 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.models.auto import modeling_auto
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/hf")]
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests",)]
 
 from tiny_models import random_prompts, tiny_model
 from toys import assert_rescores, drawn, padded_batch
 
 from sbs_decode import Samples, optimize, sample
-from sbs_decode.hf import linear
+from sbs_decode.hf.engine import linear
 
 FAMILIES = {
     "causal": (AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),

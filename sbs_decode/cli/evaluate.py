@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from sbs_decode.cli import options
 from sbs_decode.cli.progress import progress_bar
 from sbs_decode.cli.records import Record, finite, in_line_order, print_json, provenance
+from sbs_decode.errors import InputError
 from sbs_decode.extras import import_extra
-from sbs_decode.textfiles import read_aligned
+from sbs_decode.text.files import read_aligned
 
 if TYPE_CHECKING:
-    from sbs_decode.intervals import Estimate
+    from sbs_decode.estimators.intervals import Estimate
 
 FORMAT_VERSION = 1
 """Fields may be added within a version. None is removed, renamed or given another meaning."""
@@ -57,8 +58,8 @@ def run(args: Namespace) -> None:
     prompts = model.encode(sources, args.prefix, args.chat, args.max_new_tokens)
     settings = options.sampling_settings(args) | {"max_new_tokens": model.output_limit(args.max_new_tokens)}
 
-    from sbs_decode.hf.text_model import batches
-    from sbs_decode.metrics import expected_score
+    from sbs_decode.estimators.metrics import expected_score
+    from sbs_decode.text.model import batches
 
     wants_table = options.wants_table(args)
     show = _print_row if wants_table else print_json
@@ -99,9 +100,9 @@ def _read_test_set(args: Namespace) -> tuple[list[str], list[list[str]]]:
     references = [[text for text in texts if text] for texts in zip(*files, strict=True)]
     for line, (source, group) in enumerate(zip(sources, references, strict=True), 1):
         if source and not group:
-            raise ValueError(f"line {line} of {args.source} has no reference: that line is blank")
+            raise InputError(f"line {line} of {args.source} has no reference: that line is blank")
         if group and not source:
-            raise ValueError(f"line {line} of {args.source} is blank, but has a reference")
+            raise InputError(f"line {line} of {args.source} is blank, but has a reference")
     return sources, references
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from sbs_decode.hf.text_model import TextModel
+    from sbs_decode.text.model import TextModel
 
 MAX_K = 10_000
 
@@ -94,7 +94,7 @@ def sampling_settings(args: Namespace) -> dict[str, Any]:
 def load_model(args: Namespace) -> TextModel:
     from transformers.utils import logging
 
-    from sbs_decode.hf.text_model import TextModel
+    from sbs_decode.text.model import TextModel
 
     logging.disable_progress_bar()
     return TextModel.load(args.model, args.device, args.dtype)

@@ -14,8 +14,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sbs_decode.hf.text_model import TextModel
     from sbs_decode.samples import Samples
+    from sbs_decode.text.model import TextModel
 
 FORMAT_VERSION = 1
 """Fields may be added within a version. None is removed, renamed or given another meaning."""

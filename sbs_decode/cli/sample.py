@@ -16,7 +16,8 @@ from sbs_decode.cli.records import (
     provenance,
     sample_fields,
 )
-from sbs_decode.textfiles import STDIN, read_lines
+from sbs_decode.errors import InputError
+from sbs_decode.text.files import STDIN, read_lines
 
 
 def add_parsers(subparsers: Any) -> None:
@@ -56,7 +57,7 @@ def run(args: Namespace) -> None:
     def write(line: int, fields: Record) -> None:
         show({"format_version": FORMAT_VERSION, "line": line, "input": texts[line - 1]} | fields | origin)
 
-    from sbs_decode.hf.text_model import batches
+    from sbs_decode.text.model import batches
 
     blank_lines = set(range(1, len(texts) + 1)) - {prompt.line for prompt in prompts}
     with progress_bar("Sampling", len(prompts)) as advance, in_line_order(write) as finish:
@@ -70,11 +71,11 @@ def run(args: Namespace) -> None:
 
 def _read_inputs(args: Namespace) -> list[str]:
     if args.texts and args.file:
-        raise ValueError("give the inputs as arguments or with --file, not both")
+        raise InputError("give the inputs as arguments or with --file, not both")
     if args.texts:
         if not any(text.strip() for text in args.texts):
-            raise ValueError("the input is empty")
+            raise InputError("the input is empty")
         return args.texts
     if not args.file and sys.stdin.isatty():
-        raise ValueError("no input: give TEXT or --file, or pipe lines in")
+        raise InputError("no input: give TEXT or --file, or pipe lines in")
     return read_lines(args.file or STDIN, args.encoding)

@@ -8,6 +8,8 @@ from torch import Generator, Tensor
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import lazy_property
 
+from sbs_decode.errors import InputError, UnsupportedError
+
 from .checks import as_floats, checked_probabilities
 from .numerics import k_hot
 
@@ -87,7 +89,7 @@ class Design(Distribution):
         """Checked k-hot vectors as booleans, broadcast against the batch."""
         value = torch.as_tensor(value).to(self.p.device)
         if value.shape[-1:] != self.event_shape or not self.support.check(value).all():
-            raise ValueError(f"a sample must be a vector of n={self.n} zeros and ones, with k={self.k} ones")
+            raise InputError(f"a sample must be a vector of n={self.n} zeros and ones, with k={self.k} ones")
         return value.bool().expand(torch.broadcast_shapes(value.shape, self.p.shape))
 
     @property
@@ -115,10 +117,10 @@ class Design(Distribution):
 
     def _joints(self) -> Tensor:
         """π_ij [..., n, n]. Only the entries with i < j and both marginals inside (0, 1) are read."""
-        raise NotImplementedError(f"{type(self).__name__} has no tractable joint inclusion probabilities")
+        raise UnsupportedError(f"{type(self).__name__} has no tractable joint inclusion probabilities")
 
     def _log_prob(self, chosen: Tensor) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} has no tractable log_prob")
+        raise UnsupportedError(f"{type(self).__name__} has no tractable log_prob")
 
     def _entropy(self) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} has no tractable entropy")
+        raise UnsupportedError(f"{type(self).__name__} has no tractable entropy")

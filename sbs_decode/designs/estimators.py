@@ -5,6 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from sbs_decode.errors import InputError, UnsupportedError
+
 from .base import Design
 from .numerics import TINY
 
@@ -30,7 +32,7 @@ def horvitz_thompson_variance(
     joints. `deville` needs only the marginals, and is nearly unbiased for designs of high entropy.
     """
     if method not in ("sen_yates_grundy", "deville"):
-        raise ValueError(f"method must be 'sen_yates_grundy' or 'deville', got {method!r}")
+        raise InputError(f"method must be 'sen_yates_grundy' or 'deville', got {method!r}")
     units, pi, expanded = _expand(design, sample, values)
     if method == "deville":
         return _deville(design, pi, expanded)
@@ -45,12 +47,12 @@ def _expand(design: Design, sample: Tensor, values: Any) -> tuple[Tensor, Tensor
     """The drawn units i, their π_i and y_i / π_i, each [..., k]."""
     values = torch.as_tensor(values, dtype=torch.float64, device=design.p.device)
     if values.shape[-1:] != design.event_shape:
-        raise ValueError(f"values must have shape [..., n={design.n}], got {list(values.shape)}")
+        raise InputError(f"values must have shape [..., n={design.n}], got {list(values.shape)}")
     chosen, values, pi = torch.broadcast_tensors(design.as_mask(sample), values, design.marginals)
     units = chosen.nonzero()[:, -1].view(*chosen.shape[:-1], design.k)
     pi = pi.gather(-1, units)
     if (pi == 0).any():
-        raise ValueError("the sample holds a unit that this design never draws")
+        raise InputError("the sample holds a unit that this design never draws")
     return units, pi, values.gather(-1, units) / pi
 
 
@@ -60,10 +62,10 @@ def _positive_joints(design: Design) -> Tensor:
     try:
         joints = design.joint_marginals
     except NotImplementedError as error:
-        raise NotImplementedError(f"{error}; {advice}") from None
+        raise UnsupportedError(f"{error}; {advice}") from None
     pi = design.marginals
     if (joints < 1e-12 * pi[..., :, None] * pi[..., None, :]).any():
-        raise ValueError(
+        raise InputError(
             f"no variance estimate is unbiased, as some pairs are never drawn together; {advice}"
         )
     return joints
@@ -72,7 +74,7 @@ def _positive_joints(design: Design) -> Tensor:
 def _deville(design: Design, pi: Tensor, expanded: Tensor) -> Tensor:
     """Σ(1 - π_i)(y_i/π_i - Σ a_j·y_j/π_j)² / (1 - Σa_i²), with a_i ∝ 1 - π_i summing to 1."""
     if ((pi < 1).sum(-1) == 1).any():
-        raise ValueError(f"a variance estimate needs two drawn units that are not certain; k is {design.k}")
+        raise InputError(f"a variance estimate needs two drawn units that are not certain; k is {design.k}")
     shares = (1 - pi) / (1 - pi).sum(-1, keepdim=True).clamp(min=TINY)
     centre = (shares * expanded).sum(-1, keepdim=True)
     return ((1 - pi) * (expanded - centre).square()).sum(-1) / (1 - shares.square().sum(-1))

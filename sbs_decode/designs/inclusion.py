@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sbs_decode.errors import InputError
+
 from .checks import as_floats, checked_size, widen
 from .numerics import TINY, k_hot, relative_to_rank, safe_log
 
@@ -14,7 +16,7 @@ def inclusion_probabilities(weights: Any, k: int) -> Tensor:
     """min(1, c·w) in float64 for weights [..., n], with c set so that the sum is k."""
     weights = widen(as_floats(weights, "weights"))
     if (weights < 0).any():
-        raise ValueError(f"weights must not be negative, got {weights.min().item()}")
+        raise InputError(f"weights must not be negative, got {weights.min().item()}")
     return log_inclusion_probabilities(safe_log(weights), k).exp()
 
 

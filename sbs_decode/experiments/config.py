@@ -14,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from sbs_decode.beam import MAX_K
+from sbs_decode.core.checks import MAX_K
+from sbs_decode.errors import InputError
 from sbs_decode.strategies import find_strategy
 
 Item = TypeVar("Item")
@@ -23,7 +24,7 @@ Item = TypeVar("Item")
 def _other_strategy(name: str) -> str:
     find_strategy(name)
     if name == "stochastic_beam":
-        raise ValueError(f"{name} always runs, at `sizes`")
+        raise InputError(f"{name} always runs, at `sizes`")
     return name
 
 
@@ -54,7 +55,7 @@ class Data(_Section):
     def _has_one_origin(self) -> Self:
         given = [name for name in ("source", "reference", "dataset", "test_set") if getattr(self, name)]
         if given not in (["source", "reference"], ["dataset"], ["test_set"]):
-            raise ValueError(
+            raise InputError(
                 f"give source and reference, or dataset, or test_set; got {' and '.join(given) or 'none'}"
             )
         return self
@@ -104,13 +105,13 @@ def load_config(path: Path, **overrides: str | None) -> Config:
         _anchor(data, "reference", path.parent)
         if given.keys() & {"source", "reference"}:
             if not given.keys() >= {"source", "reference"}:
-                raise ValueError("--source and --reference are aligned line by line, so give both")
+                raise InputError("--source and --reference are aligned line by line, so give both")
             data |= {"dataset": None, "test_set": None}
         data |= {name: given.pop(name) for name in Data.model_fields.keys() & given}
     try:
         return Config.model_validate(settings | given)
     except ValidationError as error:
-        raise ValueError(f"{path}: {'; '.join(map(_describe, error.errors()))}") from None
+        raise InputError(f"{path}: {'; '.join(map(_describe, error.errors()))}") from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -133,11 +134,11 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         settings = yaml.load(path.read_bytes(), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{line}: {error.problem}") from None
+        raise InputError(f"{path}{line}: {error.problem}") from None
     except yaml.YAMLError:
-        raise ValueError(f"{path} is not UTF-8 text") from None
+        raise InputError(f"{path} is not UTF-8 text") from None
     if not isinstance(settings, dict):
-        raise ValueError(f"{path} is not a config: it must hold lines such as `model: google-t5/t5-small`")
+        raise InputError(f"{path} is not a config: it must hold lines such as `model: google-t5/t5-small`")
     return settings
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from unicodedata import normalize
 
+from sbs_decode.errors import InputError
 from sbs_decode.experiments.config import Data
-from sbs_decode.textfiles import read_aligned
+from sbs_decode.text.files import read_aligned
 
 
 class Sentence(NamedTuple):
@@ -30,7 +31,7 @@ def load_sentences(data: Data) -> list[Sentence]:
             sentences.append(Sentence(line, normalize("NFC", source), normalize("NFC", reference)))
         elif source or reference:
             blank = "reference" if source else "source"
-            raise ValueError(f"line {line} is blank in the {blank} only: are the two sides aligned?")
+            raise InputError(f"line {line} is blank in the {blank} only: are the two sides aligned?")
     return sentences
 
 
@@ -48,11 +49,11 @@ def _read_dataset(name: str, languages: str) -> tuple[list[str], list[str]]:
     pairs = datasets.get_dataset_config_names(name)
     pair = next((pair for pair in (languages, f"{target}-{source}") if pair in pairs), None)
     if pair is None:
-        raise ValueError(f"the data set {name} has no {languages} pair: it has {', '.join(pairs)}")
+        raise InputError(f"the data set {name} has no {languages} pair: it has {', '.join(pairs)}")
     # Without streaming, every split is downloaded before one is picked.
     rows = list(datasets.load_dataset(name, pair, split="test", streaming=True))
     if not rows or "translation" not in rows[0]:
-        raise ValueError(f"the test split of {name} has no `translation` column, as WMT has")
+        raise InputError(f"the test split of {name} has no `translation` column, as WMT has")
     sources, references = ([row["translation"][side].rstrip() for row in rows] for side in (source, target))
     return sources, references
 
@@ -61,9 +62,9 @@ def _read_test_set(name: str, languages: str) -> list[list[str]]:
     import sacrebleu
 
     if name not in sacrebleu.DATASETS:
-        raise ValueError(f"sacrebleu has no test set {name!r}: `sacrebleu --list` names those it has")
+        raise InputError(f"sacrebleu has no test set {name!r}: `sacrebleu --list` names those it has")
     if languages not in (pairs := sacrebleu.get_langpairs_for_testset(name)):
-        raise ValueError(f"the test set {name} has no {languages} pair: it has {', '.join(pairs)}")
+        raise InputError(f"the test set {name} has no {languages} pair: it has {', '.join(pairs)}")
     return read_aligned(
         [sacrebleu.get_source_file(name, languages), sacrebleu.get_reference_files(name, languages)[0]]
     )

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from sbs_decode.beam import Beam, Choice, Draw
-from sbs_decode.experiments.baselines import HammingGroups, IndependentDraws, likeliest_prefixes
-from sbs_decode.noise import Seed, root_keys
-from sbs_decode.prefixes import SequenceModel
-from sbs_decode.search import LargestGumbels, Rule, search
-from sbs_decode.vocabulary import NextTokens
+from sbs_decode.core.beam import Beam, Choice, Draw
+from sbs_decode.core.noise import Seed, root_keys
+from sbs_decode.core.prefixes import SequenceModel
+from sbs_decode.core.search import LargestGumbels, Rule, search
+from sbs_decode.core.vocabulary import NextTokens
+from sbs_decode.errors import InputError
+from sbs_decode.strategies.baselines import HammingGroups, IndependentDraws, likeliest_prefixes
 
 
 class Decoder(NamedTuple):
@@ -33,7 +34,7 @@ class Decoder(NamedTuple):
                 return IndependentDraws(root_keys(seed, model.batch_size, self.k).to(model.device))
             case "stochastic_beam":
                 return LargestGumbels(root_keys(seed, model.batch_size).to(model.device), self.k)
-        raise ValueError(f"unknown method {self.method!r}")
+        raise InputError(f"unknown method {self.method!r}")
 
 
 def decode_together(model: SequenceModel, decoders: Sequence[Decoder], seed: Seed) -> Draw:

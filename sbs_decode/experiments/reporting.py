@@ -9,8 +9,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from sbs_decode.estimators.metrics import sentence_scores
 from sbs_decode.experiments.store import Record
-from sbs_decode.metrics import sentence_scores
 
 Row = dict[str, Any]
 

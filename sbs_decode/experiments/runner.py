@@ -12,13 +12,14 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
+from sbs_decode.errors import InputError
 from sbs_decode.experiments import provenance
 from sbs_decode.experiments.config import Config
 from sbs_decode.experiments.data import load_sentences
 from sbs_decode.experiments.experiment import Experiment, Task
 from sbs_decode.experiments.store import Result, Store
 from sbs_decode.experiments.translator import Translator
-from sbs_decode.hf.text_model import TextModel
+from sbs_decode.text.model import TextModel
 
 ProgressBar = Callable[[str, int, int], AbstractContextManager[Callable[[int], None]]]
 """Given a description, the total and the part already done, yields a function that advances the bar."""
@@ -56,7 +57,7 @@ def report(experiment: Experiment, folder: Path) -> list[Path]:
     store = Store(folder, experiment.name)
     record, results = store.record(), list(store.results())
     if len(results) != record["results"]:
-        raise ValueError(
+        raise InputError(
             f"{store.results_path} holds {len(results)} of {record['results']} results: "
             "run without --redraw to finish it"
         )

@@ -12,6 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from sbs_decode.errors import InputError
+
 FORMAT_VERSION = 1
 
 Record = dict[str, Any]
@@ -36,7 +38,7 @@ class Store:
         try:
             lock = FileLock(self.lock_path).acquire(timeout=0)
         except Timeout:
-            raise ValueError(f"another run is writing to {self.results_path}") from None
+            raise InputError(f"another run is writing to {self.results_path}") from None
         with lock:
             yield
 
@@ -55,7 +57,7 @@ class Store:
         """What an earlier start of this same run has done. Results of any other run are an error."""
         ids = {result["id"] for result in self.results()}
         if ids and (changes := list(_differences(self.record()["identity"], identity))):
-            raise ValueError(
+            raise InputError(
                 f"{self.folder} holds a different run ({'; '.join(changes)}): choose another --out"
             )
         return ids
@@ -93,9 +95,9 @@ def _parse(text: bytes, origin: str) -> dict[str, Any]:
         fields = json.loads(text)
         version = fields["format_version"]
     except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{origin} is damaged, or was not written by sbs-decode") from None
+        raise InputError(f"{origin} is damaged, or was not written by sbs-decode") from None
     if version != FORMAT_VERSION:
-        raise ValueError(f"{origin} has format version {version}, and this release reads {FORMAT_VERSION}")
+        raise InputError(f"{origin} has format version {version}, and this release reads {FORMAT_VERSION}")
     return fields
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.beam import Draw
+from sbs_decode.core.beam import Draw
+from sbs_decode.core.noise import Seed
+from sbs_decode.core.prefixes import Prefixes, SequenceModel
 from sbs_decode.experiments.data import Sentence
 from sbs_decode.hf.sampling import sample
-from sbs_decode.hf.text_model import Prompt, TextModel
-from sbs_decode.noise import Seed
-from sbs_decode.prefixes import Prefixes, SequenceModel
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy
+from sbs_decode.text.model import Prompt, TextModel
 
 
 class Translator:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.beam import Draw
-from sbs_decode.continuing import ChangedModelError, continue_search
-from sbs_decode.estimators import refuse_own_weights
+from sbs_decode.core.beam import Draw
+from sbs_decode.core.checks import check_count
+from sbs_decode.errors import InputError
+from sbs_decode.estimators.weights import refuse_own_weights
 from sbs_decode.hf.recorded import recorded_arguments
 from sbs_decode.hf.sampling import sample
-from sbs_decode.prefixes import check_count
 from sbs_decode.samples import Samples
+from sbs_decode.strategies.continuing import ChangedModelError, continue_search
 
 
 def extend(
@@ -27,7 +28,7 @@ def extend(
     if samples.threshold is None:
         raise refuse_own_weights("`extend`")
     if "seed" not in samples.settings:
-        raise ValueError("this sample does not record its seed: only a result of `sample` can be extended")
+        raise InputError("this sample does not record its seed: only a result of `sample` can be extended")
     check_count("n", n)
     k = samples.valid.shape[1]
     arguments = recorded_arguments(samples, inputs, generate_kwargs)

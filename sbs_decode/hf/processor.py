@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor
 
-from sbs_decode.gumbel import Nodes
-from sbs_decode.noise import Seed, root_keys
-from sbs_decode.prefixes import check_count, check_temperature, float64_device
-from sbs_decode.vocabulary import NextTokens
+from sbs_decode.core.checks import check_count, check_temperature
+from sbs_decode.core.devices import float64_device
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.noise import Seed, root_keys
+from sbs_decode.core.vocabulary import NextTokens
+from sbs_decode.errors import InputError
 
 _IGNORED_BY_BEAM_SEARCH = (
     "temperature",
@@ -101,7 +103,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         if eos is not None:  # finished rows can linger in a beam that is short of candidates
             undefined &= ~torch.isin(prefixes, eos.to(prefixes.device)).any(-1).flatten()
         if undefined.any():
-            raise ValueError(
+            raise InputError(
                 f"input {int(undefined.int().argmax()) // self.num_beams} has no next-token distribution at "
                 f"step {prefixes.shape[-1]}: every token is masked, or the logits hold NaN or +inf"
             )
@@ -132,7 +134,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         }
         for requirement, is_met in requirements.items():
             if not is_met:
-                raise ValueError(
+                raise InputError(
                     f"StochasticBeamLogitsProcessor needs generate to be called with {requirement}"
                 )
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sbs_decode.hf.settings import passed
-from sbs_decode.noise import resolve_seed
+from sbs_decode.core.noise import resolve_seed
+from sbs_decode.errors import InputError
+from sbs_decode.hf.generate.settings import passed
 from sbs_decode.samples import Samples
 
 _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
@@ -37,10 +38,10 @@ def recorded_arguments(
     arguments = _without_search_arguments(samples, arguments) | ({} if inputs is None else {"inputs": inputs})
     for name in samples.settings.get("callbacks", ()):
         if name not in arguments and name not in unused:
-            raise ValueError(f"the sample was drawn with `{name}`, which it cannot record: pass it again")
+            raise InputError(f"the sample was drawn with `{name}`, which it cannot record: pass it again")
     has_inputs = "encoder_outputs" in arguments or any(map(torch.is_tensor, arguments.values()))
     if samples.inputs_digest and not has_inputs:
-        raise ValueError("a sample does not keep its inputs: pass them again, as in `**inputs`")
+        raise InputError("a sample does not keep its inputs: pass them again, as in `**inputs`")
 
     names = vars(GenerationConfig()).keys() - unused
     # The recorded form of a length limit would compete with the caller's.
@@ -63,7 +64,7 @@ def _without_search_arguments(samples: Samples, arguments: dict[str, Any]) -> di
     for name, recorded in search.items():
         value = arguments.get(name)
         if value is not None and (resolve_seed(value) if name == "seed" else value) != recorded:
-            raise ValueError(
+            raise InputError(
                 f"the sample was drawn with {name}={recorded!r}, which cannot change: leave it out"
             )
     return {name: value for name, value in arguments.items() if name not in search}

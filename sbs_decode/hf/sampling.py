@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 from transformers import MaxLengthCriteria, TemperatureLogitsWarper
 
-from sbs_decode.hf.callbacks import adapt
-from sbs_decode.hf.padding import UnpaddedSteppers, is_misled_by_padding
+from sbs_decode.core.checks import check_count
+from sbs_decode.core.devices import float64_device
+from sbs_decode.core.noise import Seed, resolve_seed
+from sbs_decode.core.prefixes import Prefixes, SequenceModel
+from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.hf.engine.clone import weight_sharing_clone
+from sbs_decode.hf.engine.padding import UnpaddedSteppers, is_misled_by_padding
+from sbs_decode.hf.engine.stepping import Stepper
+from sbs_decode.hf.generate.callbacks import adapt
+from sbs_decode.hf.generate.request import Request, with_request
+from sbs_decode.hf.generate.settings import passed
 from sbs_decode.hf.recorded import callbacks_in, digest_inputs
-from sbs_decode.hf.request import Request, with_request
-from sbs_decode.hf.settings import passed
-from sbs_decode.hf.stepping import Stepper
-from sbs_decode.hf.twin import inference_twin
-from sbs_decode.noise import Seed, resolve_seed
-from sbs_decode.prefixes import Prefixes, SequenceModel, check_count, float64_device
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
 
@@ -74,7 +77,7 @@ def sample(
         samples.inputs_digest = digest_inputs(generate_kwargs)
         return samples
 
-    return with_request(inference_twin(model), decode, generate_kwargs)
+    return with_request(weight_sharing_clone(model), decode, generate_kwargs)
 
 
 def as_sequence_model(request: Request, k: int) -> SequenceModel:
@@ -126,7 +129,7 @@ def _naming_position_limit(request: Request, depth: int) -> Iterator[None]:
         prompt_length = (request.prompts if embeds is None else embeds).shape[1]
         if limit is None or prompt_length + depth <= limit or "memory" in str(error):
             raise
-        raise ValueError(
+        raise InputError(
             f"{type(request.model).__name__} has {limit} positions, too few for a prompt of {prompt_length} "
             f"tokens and {depth + 1} new ones: shorten the prompt or lower `max_new_tokens`"
         ) from error
@@ -137,7 +140,7 @@ def _check_inputs(arguments: dict[str, Any]) -> None:
         value = arguments.get(name)
         if value is not None and not (isinstance(value, Tensor) and value.ndim > 1):
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            raise TypeError(
+            raise InputTypeError(
                 f"`{name}` must be a tensor with one row per input, got {found}: "
                 'pass `**tokenizer(texts, return_tensors="pt", padding=True)`'
             )
@@ -147,11 +150,11 @@ def _sample_size(k: int | None, arguments: dict[str, Any]) -> int:
     """k from its three spellings, and from arguments before a config."""
     rows, beams = arguments.get("num_return_sequences"), arguments.get("num_beams")
     if k is not None and rows not in (None, k):
-        raise ValueError(f"k={k} contradicts num_return_sequences={rows}")
+        raise InputError(f"k={k} contradicts num_return_sequences={rows}")
     configured = [passed("num_return_sequences", arguments), passed("num_beams", arguments)]
     configured.sort(key=lambda size: size == 1)  # a config's 1 may be only a default, so it goes last
     size = next((size for size in (k, rows, beams, *configured) if size is not None), None)
     if size is None:
-        raise ValueError("say how many sequences to draw: pass `k` to sample, or `num_beams` to generate")
+        raise InputError("say how many sequences to draw: pass `k` to sample, or `num_beams` to generate")
     check_count("k", size)
     return int(size)

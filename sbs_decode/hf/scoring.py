@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
-from sbs_decode.hf.caches import is_cache
-from sbs_decode.hf.callbacks import adapt
-from sbs_decode.hf.padding import is_misled_by_padding, unpadded_requests
+from sbs_decode.errors import InputError
+from sbs_decode.hf.engine.caches import is_cache
+from sbs_decode.hf.engine.clone import weight_sharing_clone
+from sbs_decode.hf.engine.padding import is_misled_by_padding, unpadded_requests
+from sbs_decode.hf.generate.callbacks import adapt
+from sbs_decode.hf.generate.request import Request, with_request
 from sbs_decode.hf.recorded import recorded_arguments
-from sbs_decode.hf.request import Request, with_request
-from sbs_decode.hf.twin import inference_twin
 from sbs_decode.samples import Samples
 
 # Where `generate` runs the encoders. The name depends on the version of transformers.
@@ -34,9 +35,9 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
     """
     arguments = recorded_arguments(samples, inputs, generate_kwargs, ("stopping_criteria", "stop_strings"))
     if any(is_cache(name, value) for name, value in arguments.items()):
-        raise ValueError("`rescore` runs the whole sequence in one pass: pass the full prompt and no cache")
+        raise InputError("`rescore` runs the whole sequence in one pass: pass the full prompt and no cache")
     grad_mode = torch.enable_grad if torch.is_grad_enabled() else torch.no_grad
-    model = inference_twin(model, differentiable=True)
+    model = weight_sharing_clone(model, differentiable=True)
     with _encoders_in(grad_mode, model):
         return with_request(model, grad_mode()(lambda request: _log_probs(request, samples)), arguments)
 
@@ -56,9 +57,9 @@ def _encoders_in(grad_mode: Any, model: Any) -> Iterator[None]:
 def _log_probs(request: Request, samples: Samples) -> Tensor:
     prompts, (searches, k, longest) = request.prompts, samples.tokens.shape
     if len(prompts) != (expected := searches // samples.settings.get("repeats", 1)):
-        raise ValueError(f"got {len(prompts)} inputs, and the sample was drawn for {expected}")
+        raise InputError(f"got {len(prompts)} inputs, and the sample was drawn for {expected}")
     if longest > request.max_new_tokens:
-        raise ValueError(f"the sample has {longest} new tokens, and the limit is {request.max_new_tokens}")
+        raise InputError(f"the sample has {longest} new tokens, and the limit is {request.max_new_tokens}")
     tokens, lengths = (rows.flatten(0, 1).to(prompts.device) for rows in (samples.tokens, samples.lengths))
     row_inputs = torch.arange(len(tokens), device=prompts.device) // (len(tokens) // len(prompts))
     ids = torch.cat([prompts[row_inputs], tokens], 1)

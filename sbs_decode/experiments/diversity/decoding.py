@@ -9,7 +9,7 @@ from sbs_decode.experiments.decoders import Decoder, decode_together
 from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
 from sbs_decode.experiments.translator import Translator, share_texts
-from sbs_decode.hf.text_model import Prompt, batches, line_seed
+from sbs_decode.text.model import Prompt, batches, line_seed
 
 
 def choose(sentences: Sequence[Sentence], config: Config) -> list[Sentence]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from sacrebleu import BLEU
 
+from sbs_decode.estimators.metrics import sentence_scores
 from sbs_decode.experiments.store import Result
-from sbs_decode.metrics import sentence_scores
 
 MEASURES = ("diversity", "min_bleu", "mean_bleu", "max_bleu", "truncated")
 _ORDERS = (1, 2, 3, 4)

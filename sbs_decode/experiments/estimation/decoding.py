@@ -7,19 +7,20 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from sbs_decode.beam import Beam, Draw
-from sbs_decode.experiments.baselines import IndependentDraws, likeliest_prefixes
+from sbs_decode.core.beam import Beam, Draw
+from sbs_decode.core.noise import Seed, root_keys
+from sbs_decode.core.prefixes import SequenceModel
+from sbs_decode.core.search import search
+from sbs_decode.errors import InputError
 from sbs_decode.experiments.config import Config, Estimation
 from sbs_decode.experiments.data import Sentence, spread
 from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
 from sbs_decode.experiments.translator import Translator, share_texts
-from sbs_decode.hf.text_model import Prompt
-from sbs_decode.noise import Seed, root_keys
-from sbs_decode.prefixes import SequenceModel
 from sbs_decode.samples import Samples
-from sbs_decode.search import search
 from sbs_decode.strategies import Strategy, find_strategy
+from sbs_decode.strategies.baselines import IndependentDraws, likeliest_prefixes
+from sbs_decode.text.model import Prompt
 
 # It bounds the memory of one search. It also decides the seeds, so it is not a setting.
 _SEQUENCES_PER_BLOCK = 6250
@@ -38,7 +39,7 @@ def choose(sentences: Sequence[Sentence], config: Config) -> list[Sentence]:
     fewest, most = config.estimation.min_words, config.estimation.max_words
     fitting = [sentence for sentence in sentences if fewest <= len(sentence.source.split()) <= most]
     if len(fitting) < config.estimation.sentences:
-        raise ValueError(
+        raise InputError(
             f"{len(fitting)} of the {len(sentences)} sentences have {fewest} to {most} words, and "
             f"estimation.sentences is {config.estimation.sentences}: widen min_words and max_words"
         )

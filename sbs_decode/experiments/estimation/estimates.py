@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from sbs_decode.beam import Draw
-from sbs_decode.estimators import Method, beam_search_estimate, monte_carlo_estimate
+from sbs_decode.core.beam import Draw
+from sbs_decode.estimators.weights import Method, beam_search_estimate, monte_carlo_estimate
 from sbs_decode.experiments.store import Result
 from sbs_decode.samples import Samples
 

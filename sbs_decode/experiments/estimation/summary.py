@@ -7,10 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
+from sbs_decode.estimators.metrics import sentence_scores
 from sbs_decode.experiments.estimation.estimates import QUANTITIES, estimates
 from sbs_decode.experiments.reporting import Row, central_95, distinct, where
 from sbs_decode.experiments.store import Result
-from sbs_decode.metrics import sentence_scores
 
 # Squared errors below this are lost in the rounding of a float32 model.
 SMALLEST_ERROR = 1e-8

@@ -1,0 +1,66 @@
+"""Counter-based noise: every node of the search tree has a 64-bit key, and the key fixes its noise.
+
+A key depends only on the seed and the path to the node. A sample therefore does not depend on the
+batch, on k, or on the order in which nodes are visited.
+"""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sbs_decode.errors import InputError, InputTypeError
+
+Seed = int | Sequence[int] | Tensor | None
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+_INCREMENT = _signed(0x9E3779B97F4A7C15)
+_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
+
+
+def _top_bits(keys: Tensor, dropped: int) -> Tensor:
+    # torch shifts signed integers arithmetically, so the copies of the sign bit are masked off.
+    return (keys >> dropped).bitwise_and_((1 << 64 - dropped) - 1)
+
+
+def child_keys(keys: Tensor, children: Tensor) -> Tensor:
+    """The key of child number `children` of each node. The two int64 tensors broadcast."""
+    mixed = keys + (children + 1) * _INCREMENT
+    for shift, multiplier in _ROUNDS:
+        mixed.bitwise_xor_(_top_bits(mixed, shift)).mul_(multiplier)
+    return mixed.bitwise_xor_(_top_bits(mixed, 31))
+
+
+def uniform(keys: Tensor) -> Tensor:
+    """One float64 per key, uniform on the open interval (0, 1)."""
+    return _top_bits(keys, 12).double().add_(0.5).mul_(2.0**-52)
+
+
+def resolve_seed(seed: Seed) -> int | list[int]:
+    """The seed as plain integers. A missing one is drawn from torch's global generator."""
+    if seed is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    values = seed.tolist() if hasattr(seed, "tolist") else seed
+    try:
+        return [*map(operator.index, values)] if isinstance(values, Sequence) else operator.index(values)
+    except TypeError:
+        raise InputTypeError(f"seed must be an integer or one integer per input, got {seed!r}") from None
+
+
+def root_keys(seed: Seed, batch_size: int, repeats: int = 1) -> Tensor:
+    """One key per search, `[batch_size * repeats]`, with the repeats of an input side by side."""
+    seed = resolve_seed(seed)
+    if isinstance(seed, int):
+        seeds, streams = [seed], batch_size * repeats
+    elif len(seed) == batch_size:
+        seeds, streams = seed, repeats
+    else:
+        raise InputError(f"got {len(seed)} seeds for {batch_size} inputs: pass one integer, or one per input")
+    scrambled = child_keys(torch.tensor([_signed(value) for value in seeds]), torch.tensor(0))
+    return child_keys(scrambled[:, None], torch.arange(streams)).flatten()

@@ -1,0 +1,56 @@
+"""The errors that a user can cause. Any other exception is a fault of the program or of a library."""
+
+
+class SbsDecodeError(Exception):
+    """The base of all of them. Its message names the cause and is fit to show as it is."""
+
+
+class InputError(SbsDecodeError, ValueError):
+    """An argument, setting or file holds a value that cannot be used."""
+
+
+class InputTypeError(SbsDecodeError, TypeError):
+    """An argument is of the wrong kind."""
+
+
+class UnsupportedSettingError(InputError):
+    """A generation setting, processor or criterion has no meaning for a sample without replacement."""
+
+
+class PositionLimitError(InputError):
+    """A sequence is longer than the model has positions for."""
+
+
+class UndefinedDistributionError(InputError):
+    """A prefix has no next token: all are masked, or the logits hold NaN or +inf."""
+
+    def __init__(self, input_index: int, detail: str) -> None:
+        super().__init__(input_index, detail)
+        self.input_index = input_index
+        self.detail = detail
+        """The message without its subject, for callers that have another name for the input."""
+
+    def __str__(self) -> str:
+        return f"input {self.input_index} {self.detail}"
+
+
+class ChangedModelError(InputError):
+    """A sample is continued under another distribution than it was drawn from."""
+
+    def __str__(self) -> str:
+        return (
+            "this sample cannot be extended, because the search no longer finds its rows and probabilities: "
+            "the model, inputs or settings differ from those it was drawn with"
+        )
+
+
+class UnsupportedError(SbsDecodeError, NotImplementedError):
+    """A model or a design cannot do what was asked."""
+
+
+class IncompatibleVersionError(UnsupportedError):
+    """The installed transformers or torch lacks something that the result depends on."""
+
+
+class MissingExtraError(SbsDecodeError, ModuleNotFoundError):
+    """An optional dependency is not installed."""

@@ -1,0 +1,1 @@
+"""What runs a transformers model and keeps its cache."""

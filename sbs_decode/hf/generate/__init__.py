@@ -1,0 +1,1 @@
+"""What borrows from transformers' `generate`, and what plugs into it."""

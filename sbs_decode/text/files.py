@@ -1,0 +1,60 @@
+"""Text files with one sentence per line."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from os import PathLike
+
+from sbs_decode.errors import InputError
+
+MAX_BYTES = 100_000_000
+STDIN = "-"
+
+FilePath = str | PathLike[str]
+
+
+def read_lines(path: FilePath, encoding: str = "utf-8") -> list[str]:
+    """The lines of a file, or of standard input for "-", without trailing white space.
+
+    Blank lines keep their place, except at the end of the file, where they are dropped.
+    """
+    text = _read_text(path, encoding).removeprefix("\ufeff").rstrip()
+    if not text:
+        raise InputError(f"{_name(path)} is empty")
+    # Not `splitlines`, which also splits at U+2028, U+0085 and a stray carriage return inside a sentence.
+    return [line.rstrip() for line in text.split("\n" if "\n" in text else "\r")]
+
+
+def read_aligned(paths: Sequence[FilePath], encoding: str = "utf-8") -> list[list[str]]:
+    """The lines of each of several files that correspond line by line."""
+    files = [read_lines(path, encoding) for path in paths]
+    for path, lines in zip(paths, files, strict=True):
+        if len(lines) != len(files[0]):
+            raise InputError(
+                f"the line counts differ: {_name(paths[0])} has {len(files[0])} "
+                f"and {_name(path)} has {len(lines)}"
+            )
+    return files
+
+
+def _read_text(path: FilePath, encoding: str) -> str:
+    with nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{_name(path)} is larger than the limit of {MAX_BYTES // 10**6} MB: split it")
+    problem = f"{_name(path)} is not {encoding} text"
+    advice = "name its encoding with --encoding, such as cp1252 or utf-16"
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise InputError(f"unknown text encoding {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{problem} (byte {data[error.start]:#04x} on line {line}): {advice}") from None
+    if "\0" in text:  # UTF-16 without a byte-order mark is often valid UTF-8
+        raise InputError(f"{problem} (it holds NUL bytes): {advice}")
+    return text
+
+
+def _name(path: FilePath) -> str:
+    return "standard input" if path == STDIN else str(path)

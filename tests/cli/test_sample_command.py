@@ -1,0 +1,264 @@
+import io
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from toys import assert_follows, model_law, ordered_pair_law, tiny_llama, tiny_t5
+from transformers import PreTrainedTokenizerFast, WhisperConfig
+
+from sbs_decode.cli import main, sample
+from sbs_decode.cli.records import print_table
+from sbs_decode.text.model import Prompt, TextModel, batches
+
+WORDS = ["<pad>", "</s>", "a", "b", "c"]
+LINES = ["a b c a b", "b", "", "c c a", "a", "b a b a b a", "c b"]
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def tiny_tokenizer():
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="c"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        pad_token="<pad>",
+        eos_token="</s>",
+        model_max_length=32,
+        chat_template="b {{ messages[0].content }}{% if add_generation_prompt %} c{% endif %}",
+    )
+
+
+@pytest.fixture(scope="module")
+def tiny_models():
+    return {"t5": tiny_t5(), "llama": tiny_llama(max_position_embeddings=32)}
+
+
+@pytest.fixture(scope="module")
+def saved_models(tiny_models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name, model in tiny_models.items():
+        model.save_pretrained(folder / name)
+        tiny_tokenizer().save_pretrained(folder / name)
+    for damage in ("no-tokenizer", "cut-off", "one-layer-short"):
+        shutil.copytree(folder / "t5", folder / damage)
+    for path in (folder / "no-tokenizer").glob("tokenizer*"):
+        path.unlink()
+    os.truncate(folder / "cut-off/model.safetensors", 100)
+    tiny_t5(num_layers=3).config.save_pretrained(folder / "one-layer-short")
+    WhisperConfig().save_pretrained(folder / "speech")
+    (folder / "lines.txt").write_text("\n".join(LINES))
+    (folder / "empty.txt").touch()
+    return folder
+
+
+@pytest.fixture
+def run(saved_models, monkeypatch, capsys):
+    """Run `sbs-decode sample` beside the saved models. Returns the status, the records and stderr."""
+    monkeypatch.chdir(saved_models)
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(["sample", *map(str, arguments)])
+        except SystemExit as exit:
+            status = exit.code
+        out, err = capsys.readouterr()
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+def draws(records):
+    return [[tuple(each["tokens"]) for each in record["samples"]] for record in records]
+
+
+def ids(text):
+    return [WORDS.index(word) for word in text.split()]
+
+
+@pytest.mark.parametrize("name", ["t5", "llama"])
+def test_records_hold_each_lines_own_law_in_input_order(run, tiny_models, name):
+    options = ["-k", 30, "--max-new-tokens", 2, "--temperature", 0.7, "--prefix", "c ", "--batch-size", 4]
+    status, records, err = run(name, "--file", "lines.txt", *options)
+    assert (status, err) == (0, "")
+    assert [(record["line"], record["input"]) for record in records] == list(enumerate(LINES, 1))
+    assert records.pop(2)["samples"] == []
+    for record in records:
+        law = model_law(tiny_models[name], ids("c " + record["input"]), 2, temperature=0.7)
+        found = {tuple(each["tokens"]): each["log_prob"] for each in record["samples"]}
+        assert found == pytest.approx(law, abs=1e-4)
+        assert record["threshold"] is record["log_unsampled_mass"] is None
+        for each in record["samples"]:
+            assert each["text"].split() == [WORDS[token] for token in each["tokens"] if token > 1]
+            assert each["truncated"] == (each["tokens"][-1] != 1)
+            assert each["weight"] == pytest.approx(math.exp(each["log_prob"]), abs=1e-6)
+
+
+def test_equal_lines_get_independent_samples_without_replacement(run, tiny_models):
+    _, records, _ = run("llama", *["a b"] * 1500, "-k", 2, "--max-new-tokens", 2, "--seed", 0)
+    law = ordered_pair_law(model_law(tiny_models["llama"], ids("a b"), 2))
+    assert_follows([tuple(pair) for pair in draws(records)], law)
+
+
+@pytest.mark.parametrize("name", ["t5", "llama"])
+def test_the_recorded_seed_repeats_a_run_at_any_batch_size(run, name):
+    _, records, _ = run(name, "-f", "lines.txt")
+    seed = records[0]["settings"]["seed"]
+    assert draws(run(name, "-f", "lines.txt", "--seed", seed, "--batch-size", 1)[1]) == draws(records)
+    assert draws(run(name, "-f", "lines.txt", "--seed", seed + 1)[1]) != draws(records)
+
+
+def test_arguments_files_and_standard_input_agree(run, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(LINES).encode("utf-16"))))
+    from_file = run("t5", "--seed", 0, "-f", "lines.txt")
+    assert run("t5", "--seed", 0, *LINES) == from_file
+    assert run("t5", "--seed", 0, "--encoding", "utf-16") == from_file
+
+
+def test_format_version_1_keeps_its_fields(run):
+    _, [record], _ = run("llama", "a", "--seed", 3, "--top-k", 4)
+    assert (record["format_version"], record["model"]) == (1, "llama")
+    assert record.keys() >= {"line", "input", "samples", "threshold", "log_unsampled_mass", "versions"}
+    assert record["samples"][0].keys() >= {"text", "log_prob", "weight", "truncated", "gumbel", "tokens"}
+    sampling = {"k": 10, "seed": 3, "temperature": 1.0, "top_k": 4, "max_new_tokens": 16}
+    assert record["settings"] == sampling | {"prefix": "", "chat": False, "dtype": "float32"}
+
+
+@pytest.mark.parametrize("option", [["--top-k", 1], ["--top-p", 0.01], ["--min-p", 1]])
+def test_the_strictest_cut_leaves_the_greedy_output(run, option):
+    _, [record], _ = run("llama", "a", *option)
+    assert [each["log_prob"] for each in record["samples"]] == [pytest.approx(0, abs=1e-6)]
+
+
+def test_chat_applies_the_template(run):
+    assert draws(run("llama", "a", "--chat", "--seed", 0)[1]) == draws(run("llama", "b a c", "--seed", 0)[1])
+
+
+def test_an_output_ends_at_a_stop_string(run):
+    text = "translate English to French: The house is small, but the garden is beautiful."
+    _, [record], _ = run("google-t5/t5-small", text, "--stop", ",", "-k", 2, "--top-k", 1)
+    [greedy] = record["samples"]
+    assert (greedy["text"], greedy["truncated"]) == ("La maison est petite,", False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["./missing", "a"], "'./missing': there is no such folder"),
+        (["no-tokenizer", "a"], "no tokenizer files"),
+        (["speech", "a"], "a whisper model does not generate text from text"),
+        (["cut-off", "a"], "cannot load the model 'cut-off'"),
+        (["one-layer-short", "a"], "lacks weights"),
+        (["t5", "-f", "missing.txt"], "missing.txt: No such file"),
+        (["t5", "-f", "empty.txt"], "empty.txt is empty"),
+        (["t5", "-f", "lines.txt", "--encoding", "utf-9"], "unknown text encoding"),
+        (["t5", "a", "-f", "lines.txt"], "not both"),
+        (["t5", " "], "the input is empty"),
+        (["t5", "caf\udce9"], "not valid text"),
+        (["t5", "a", "-k", 0], "-k: must be an integer from 1 to 10,000"),
+        (["t5", "a", "-k", 10**9], "-k: must be an integer from 1 to 10,000"),
+        (["t5", "a", "--temperature", 0], "--temperature: must be a finite number above 0"),
+        (["t5", "a", "--temperature", -1], "--temperature: must be"),
+        (["t5", "a", "--temperature", "nan"], "--temperature: must be"),
+        (["t5", "a", "--top-p", 1.5], "--top-p: must be"),
+        (["t5", "a", "--device", "cuda:99"], "no device 'cuda:99'"),
+        (["t5", "a", "--max-new-tokens", 33], "the model allows 32"),
+        (["t5", "a " * 32, "", "a " * 33], "line 3 has 33 tokens, and the model allows 1 to 32"),
+        (["t5", "a" * 1_000_001], "line 1 is longer than the limit"),
+        (["llama", "a " * 16, "a " * 17], "line 2 has 17 tokens, which leaves 15"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_output(run, arguments, cause):
+    status, records, err = run(*arguments)
+    assert (status > 0, records) == (True, [])
+    assert err.count("\n") == 1
+    assert cause in err
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    ("fail", "status", "message"),
+    [
+        (interrupt, 130, ""),
+        (lambda: torch.empty(2**50), 1, "sbs-decode: error: out of memory: lower --batch-size, or else -k\n"),
+    ],
+)
+def test_a_run_that_ends_early_keeps_what_it_decoded(run, monkeypatch, fail, status, message):
+    arguments = ["t5", "-f", "lines.txt", "--seed", 0, "--batch-size", 2]
+    _, whole, _ = run(*arguments)
+    steps = iter([TextModel.sample, TextModel.sample, lambda *args, **kwargs: fail()])
+    monkeypatch.setattr(TextModel, "sample", lambda *args, **kwargs: next(steps)(*args, **kwargs))
+    assert run(*arguments) == (status, whole[:3] + whole[4:6], message)
+
+
+def test_records_are_written_while_decoding_goes_on(run, monkeypatch):
+    events, decode = [], TextModel.decode
+    monkeypatch.setattr(TextModel, "decode", lambda *args: events.append("batch") or decode(*args))
+    monkeypatch.setattr(sample, "print_json", lambda record: events.append(record["line"]))
+    run("t5", "a b c", "a b", "a", "--batch-size", 1)
+    assert events == ["batch", 1, "batch", 2, "batch", 3]
+
+
+def test_a_closed_pipe_ends_quietly(saved_models):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "sbs_decode", "sample", saved_models / "t5", "a"]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(("module", "extra"), [("sacrebleu", "metrics"), ("yaml", "experiments")])
+def test_a_missing_dependency_names_its_extra(run, monkeypatch, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(sample, "run", lambda args: __import__(module))
+    assert f'pip install ".[{extra}]"' in run("t5", "a")[2]
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "sbs_decode", "--help"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in ended.stderr.splitlines()}
+    assert "argparse" in imported
+    assert imported.isdisjoint({"torch", "transformers", "numpy", "pydantic", "yaml", "sacrebleu"})
+
+
+def test_batches_group_similar_lengths():
+    prompts = [Prompt(line, [0] * length) for line, length in enumerate([9, 1, 8, 2, 30], 1)]
+    assert [{prompt.line for prompt in batch} for batch in batches(prompts, 4, 2)] == [{1, 3}, {2, 4}, {5}]
+
+
+def test_the_table_shows_text_as_text(capsys):
+    samples = [
+        {"text": "[red]$x[/] :smile:", "log_prob": math.log(0.25), "truncated": False},
+        {"text": "[red]$x[/] :smile:", "log_prob": math.log(0.125), "truncated": False},
+        {"text": "a\nb\x1b[2J", "log_prob": -1000 * math.log(10), "truncated": True},
+    ]
+    print_table({"line": 4, "input": "=[/b]", "samples": samples, "settings": {"seed": 7}})
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.strip().splitlines()] == [
+        "4. =[/b]",
+        "draw probability output",
+        "1 0.2500 [red]$x[/] :smile:",
+        "2 0.1250 [red]$x[/] :smile: [as 1, in other tokens]",
+        r"3 1.0e-1000 a\nb\x1b[2J [cut off by --max-new-tokens]",
+        "37.5% of all probability, seed 7",
+    ]
+
+
+def test_t5_small_translates_the_examples(run):
+    options = ["--prefix", "translate English to French: ", "-k", 4, "--temperature", 0.5, "--seed", 0]
+    _, records, _ = run("google-t5/t5-small", "-f", EXAMPLES / "sentences.en", *options)
+    assert [len(set(each)) for each in draws(records)] == [4] * 7
+    assert "La maison est petite, mais le jardin est beau." in [
+        each["text"] for each in records[0]["samples"]
+    ]
+    assert "the model allows 1 to 512" in run("google-t5/t5-small", "house " * 512)[2]

@@ -1,0 +1,121 @@
+import math
+
+import pytest
+import sacrebleu
+import torch
+from toy_samples import assert_unbiased, expectation, sample_of, toy_samples, values_of
+from toys import markov_law, random_logits
+
+from sbs_decode import expected_score, minimum_bayes_risk
+from sbs_decode.estimators.metrics import sentence_scores
+
+LOGITS = random_logits(4)
+LAW = markov_law(LOGITS, 3)
+
+
+class Words:
+    """A tokenizer in which tokens 2 and 3 spell the same word."""
+
+    def decode(self, ids, skip_special_tokens):
+        return " ".join(["the cat", None, "sat down", "sat down"][token] for token in ids if token != 1)
+
+
+def text(sequence):
+    return Words().decode(sequence, True)
+
+
+def whole(*probs):
+    return sample_of(torch.tensor(probs, dtype=torch.float64).log(), torch.tensor(-math.inf))
+
+
+def test_sequences_with_one_text_add_their_weights():
+    samples = toy_samples(LOGITS, 3, k=len(LAW) + 2)
+    texts = samples.texts(Words())
+    law = {key: expectation(lambda tokens, key=key: text(tokens) == key, LAW) for key in map(text, LAW)}
+    assert len(law) < len(LAW)
+    [groups] = samples.group(texts)
+    assert groups == pytest.approx(law)
+    assert list(groups) == sorted(law, key=law.get, reverse=True)
+    assert samples.answer_entropy(texts).item() == pytest.approx(-sum(p * math.log(p) for p in law.values()))
+
+
+def test_group_weights_are_unbiased():
+    samples = toy_samples(LOGITS, 3, k=3, repeats=3000)
+    shares = torch.tensor([groups.get(3, 0.0) for groups in samples.group(samples.lengths)])
+    assert_unbiased(shares, expectation(lambda tokens: len(tokens) == 3, LAW))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [[1, 2, 2, 3], [[1, 2, 2, 3]], torch.tensor([[1, 2, 2, 3]]), list(torch.tensor([1, 2, 2, 3]))],
+)
+def test_votes_are_weighted_and_fillers_have_none(keys):
+    assert whole(0.4, 0.3, 0.3, 0).group(keys) == [pytest.approx({2: 0.6, 1: 0.4})]
+    assert whole(0.4, 0.3, 0.3, 0).vote(keys) == [2]
+    assert whole(0.8, 0.1, 0.1, 0).vote(keys) == [1]
+
+
+def test_keys_must_match_the_rows():
+    with pytest.raises(ValueError, match="1 lists of 2 or 2 in one list"):
+        whole(0.5, 0.5).group([["a"]])
+    with pytest.raises(TypeError, match="not one string"):
+        whole(0.5, 0.5).group("ab")
+
+
+def test_minimum_bayes_risk_maximises_the_expected_chrf():
+    samples = toy_samples(LOGITS, 3, k=len(LAW) + 2, temperature=2.0)
+    law, texts = markov_law(LOGITS, 3, temperature=2.0), samples.texts(Words())
+
+    def expected_chrf(candidate):
+        return expectation(lambda tokens: sacrebleu.sentence_chrf(candidate, [text(tokens)]).score, law)
+
+    [decision] = minimum_bayes_risk(samples, texts)
+    assert decision.text == texts[0][decision.row] == max(set(texts[0]), key=expected_chrf)
+    assert decision.expected_utility == pytest.approx(expected_chrf(decision.text))
+
+
+def test_any_utility_has_a_row_per_candidate():
+    def pinball(candidates, references):  # its best guess is the 90th percentile
+        return [[-max(0.9 * (r - c), 0.1 * (c - r)) for r in references] for c in candidates]
+
+    samples = whole(0.5, 0.3, 0.15, 0.05)
+    assert minimum_bayes_risk(samples, [1, 2, 3, 4], pinball)[0][:2] == (3, 2)
+    with pytest.raises(ValueError, match="matrix of 4 candidates by 4 references"):
+        minimum_bayes_risk(samples, [1, 2, 3, 4], lambda candidates, references: [1.0] * 4)
+
+
+@pytest.mark.parametrize("metric", ["bleu", "chrf"])
+@pytest.mark.parametrize("references", [["the cat sat down"], ["the cat sat", "a cat sat down the cat"]])
+def test_expected_scores_match_enumeration(metric, references):
+    def score(tokens):
+        return getattr(sacrebleu, f"sentence_{metric}")(text(tokens), references).score
+
+    samples = toy_samples(LOGITS, 3, k=len(LAW) + 1)
+    result = expected_score(samples, samples.texts(Words()), [references], metric)
+    assert result.value.item() == pytest.approx(expectation(score, LAW))
+    assert result.mean().signature.startswith(f"nrefs:{len(references)}|case:mixed|eff:yes")
+
+    samples = toy_samples(LOGITS, 3, k=4, repeats=5)
+    samples.settings["repeats"] = 5
+    result = expected_score(samples, samples.texts(Words()), [references], metric)
+    expected = samples.estimate(values_of(score, samples).clamp(max=100), bounds=(0, 100))
+    torch.testing.assert_close(result.interval, expected.interval)
+
+
+def test_scores_take_options_and_varying_numbers_of_references():
+    scores = sentence_scores([["A b"], ["c d"]], ["a b", ["x", "c d"]], lowercase=True)
+    assert scores.values.tolist() == [[100], [100]]
+    assert scores.signature.startswith("nrefs:var|case:lc")
+
+
+@pytest.mark.parametrize(
+    ("references", "metric", "message"),
+    [
+        (["a", "b"], "bleu", "references for 2 inputs, and there are 1"),
+        ([[]], "bleu", "input 0 has no reference"),
+        (["a"], "ter", "unknown metric 'ter'"),
+    ],
+)
+def test_bad_references_and_metrics_are_named(references, metric, message):
+    with pytest.raises(ValueError, match=message):
+        sentence_scores([["a"]], references, metric)

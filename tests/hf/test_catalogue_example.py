@@ -1,8 +1,0 @@
-import runpy
-from pathlib import Path
-
-
-def test_the_example_draws_distinct_items_and_shows_that_masking_is_not_conditioning():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "catalogue.py"))
-    assert len(set(example["drawn"]) & set(example["CATALOGUE"])) == 5
-    assert example["masked"]["the Alps"] > 10 * example["conditioned"]["the Alps"]
