@@ -48,3 +48,14 @@ def assert_unbiased(estimates, truth):
 
 def coverage(interval, truth):
     return ((interval.low - 1e-12 <= truth) & (truth <= interval.high + 1e-12)).double().mean()
+
+
+class Words:
+    """A tokenizer in which tokens 2 and 3 spell the same word."""
+
+    def decode(self, ids, skip_special_tokens):
+        return " ".join(["the cat", None, "sat down", "sat down"][token] for token in ids if token != 1)
+
+
+def text(sequence):
+    return Words().decode(sequence, True)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from sbs_decode.errors import InputError, InputTypeError
-from sbs_decode.estimators.voting import keys_by_input
-from sbs_decode.estimators.weights import Method
+from sbs_decode.estimators.voting import group_weights, keys_by_input
+from sbs_decode.estimators.weights import Method, Sample, Weighting
 from sbs_decode.extras import import_extra
-
-if TYPE_CHECKING:
-    from sbs_decode.samples import Samples
 
 Utility = Callable[[list[Any], list[Any]], Any]
 """From candidates and references to a matrix with a row per candidate. Higher is better."""
@@ -31,7 +28,7 @@ def pairwise_chrf(candidates: list[str], references: list[str]) -> list[list[flo
 
 
 def minimum_bayes_risk(
-    samples: Samples, texts: Any, utility: Utility = pairwise_chrf, method: Method | None = None
+    samples: Sample, texts: Any, utility: Utility = pairwise_chrf, method: Method | None = None
 ) -> list[Decision]:
     """For each input, the text that does best against the model's own distribution.
 
@@ -42,7 +39,8 @@ def minimum_bayes_risk(
         raise InputTypeError(f"utility must be a function of candidates and references, got {utility!r}")
     texts = keys_by_input(texts, samples.valid)
     decisions = []
-    for rows, weights in zip(texts, samples.group(texts, method), strict=True):
+    groups = group_weights(texts, Weighting(samples, method).log_weights.exp(), samples.valid)
+    for rows, weights in zip(texts, groups, strict=True):
         candidates = list(weights)
         utilities = torch.as_tensor(utility(candidates, candidates), dtype=torch.float64, device="cpu")
         if utilities.shape != (len(candidates),) * 2 or not utilities.isfinite().all():

@@ -3,28 +3,50 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.errors import InputError, InputTypeError, MissingExtraError
 from sbs_decode.estimators.intervals import Estimate
-from sbs_decode.estimators.weights import Method, Weighting
+from sbs_decode.estimators.weights import Method, Sample, Weighting
 from sbs_decode.extras import import_extra
-
-if TYPE_CHECKING:
-    from sbs_decode.samples import Samples
 
 SCORE_RANGE = (0.0, 100.0)
 # sacrebleu's class for each metric, and the options that its own sentence-level functions set.
 _METRICS = {"bleu": ("BLEU", {"effective_order": True}), "chrf": ("CHRF", {})}
 
-References = Sequence[str | Sequence[str]]
-"""For each input, one reference or several."""
+# The languages that sacrebleu's default tokenizer, 13a, cannot split into words: codes and English names.
+_LANGUAGES_BY_TOKENIZER = {
+    "zh": "zh zho chi cmn yue wuu lzh chinese mandarin cantonese",
+    "ja-mecab": "ja jpn japanese",
+    "ko-mecab": "ko kor korean",
+    "char": "th tha thai lo lao km khm khmer my mya burmese shn shan bo bod tibetan dz dzo dzongkha",
+}
+# Their scripts. Unicode's line-break class SA holds Thai, Lao, Khmer, Myanmar and their kin.
+_UNSPLIT = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Tibetan}\p{Yi}\p{Line_Break=SA}]"
+
+References = Sequence[str | Sequence[str | None]]
+"""For each input, one reference or several. Among several, None and blank strings are padding."""
+
+
+class UnsplitTextError(InputError):
+    """BLEU was asked for on a script that its default tokenizer cannot split into words."""
+
+    def __init__(self, input_index: int) -> None:
+        super().__init__(input_index)
+        self.input_index = input_index
+
+    def __str__(self) -> str:
+        return (
+            f"the reference of input {self.input_index} is in a script that BLEU's default tokenizer cannot "
+            'split into words: name its language, as in trg_lang="zh", or a tokenizer, as in tokenize="char"'
+        )
 
 
 class Scores(NamedTuple):
@@ -48,12 +70,42 @@ class ExpectedScore(Estimate):
         return replace(super().cat(parts), signature=signatures.pop())
 
 
+def bleu_tokenizer(references: References, trg_lang: str | None = None, tokenize: str | None = None) -> str:
+    """The name of the sacrebleu tokenizer for these references, once it is known to suit them and to load.
+
+    It is `tokenize` if that is given, and otherwise follows `trg_lang`, which may be written as any model
+    does: "zh", "zh_CN", "zho_Hans" or "Chinese".
+    """
+    bleu = import_extra("sacrebleu").BLEU
+    tokenize = tokenize or _tokenizer_of(trg_lang)
+    if tokenize is None:
+        groups = _reference_groups(references, len(references))
+        unsplit = [index for index, group in enumerate(groups) if any(map(_is_unsplit, group))]
+        # Under a named language, a few such lines are quotations.
+        if len(unsplit) > (len(groups) // 2 if trg_lang else 0):
+            raise UnsplitTextError(unsplit[0])
+        return bleu.TOKENIZER_DEFAULT
+    if tokenize not in bleu.TOKENIZERS:
+        raise InputError(f"unknown tokenizer {tokenize!r}: choose from {', '.join(bleu.TOKENIZERS)}")
+    try:
+        bleu(tokenize=tokenize)
+    except (ImportError, RuntimeError) as error:  # sacrebleu's message names the package to install
+        advice = " ".join(str(error).split())
+        raise MissingExtraError(f"BLEU's tokenizer {tokenize} cannot be loaded: {advice}") from error
+    return tokenize
+
+
 def sentence_scores(
-    texts: Sequence[Sequence[str]], references: References, metric: str = "bleu", **options: Any
+    texts: Sequence[Sequence[str]],
+    references: References,
+    metric: str = "bleu",
+    *,
+    trg_lang: str | None = None,
+    **options: Any,
 ) -> Scores:
     """Score B lists of k texts. Each distinct pair of text and references is scored once.
 
-    `options` go to sacrebleu's metric, as in `tokenize="zh"`.
+    `trg_lang` chooses BLEU's tokenizer, and chrF needs none. `options` go to sacrebleu's metric.
     """
     if metric not in _METRICS:
         raise InputError(f"unknown metric {metric!r}: choose from {', '.join(map(repr, _METRICS))}")
@@ -61,6 +113,8 @@ def sentence_scores(
     if any(isinstance(row, str) for row in texts):
         raise InputTypeError("texts must hold a list of texts for each input, as `Samples.texts` returns")
     name, defaults = _METRICS[metric]
+    if metric == "bleu":
+        options["tokenize"] = bleu_tokenizer(groups, trg_lang, options.get("tokenize"))
     metric_class = getattr(import_extra("sacrebleu"), name)
 
     @cache
@@ -70,7 +124,7 @@ def sentence_scores(
     @cache
     def score(text: str, group: tuple[str, ...]) -> float:
         # A corpus of one sentence has the sentence's score, and reuses the references' n-grams.
-        return scorer(group).corpus_score([text], None).score
+        return scorer(group).corpus_score([composed(text)], None).score
 
     values = [[score(text, group) for text in row] for row, group in zip(texts, groups, strict=True)]
     signature = scorer(groups[0]).get_signature()
@@ -81,21 +135,33 @@ def sentence_scores(
 
 
 def expected_score(
-    samples: Samples,
+    samples: Sample,
     texts: Sequence[Sequence[str]],
     references: References,
     metric: str = "bleu",
     *,
+    trg_lang: str | None = None,
     method: Method | None = None,
     level: float = 0.95,
     **options: Any,
 ) -> ExpectedScore:
-    """The expected sentence `"bleu"` or `"chrf"` of each input, given `samples.texts(tokenizer)`."""
+    """The expected sentence `"bleu"` or `"chrf"` of each input, given `samples.texts(tokenizer)`.
+
+    `trg_lang`, the language of the references, chooses BLEU's tokenizer. `options` go to sacrebleu.
+    """
     repeats = samples.settings.get("repeats", 1)
     groups = _reference_groups(references, len(samples.log_probs) // repeats)
-    scores = sentence_scores(texts, [group for group in groups for _ in range(repeats)], metric, **options)
+    groups = [group for group in groups for _ in range(repeats)]
+    scores = sentence_scores(texts, groups, metric, trg_lang=trg_lang, **options)
     estimate = Weighting(samples, method).estimate(scores.values, SCORE_RANGE, level)
     return ExpectedScore(**vars(estimate), signature=scores.signature)
+
+
+def composed(text: str) -> str:
+    """The text in NFC. Metrics compare code points, so an accent apart from its letter would never match."""
+    if not isinstance(text, str):
+        raise InputTypeError(f"texts and references must be strings, got {text!r}")
+    return unicodedata.normalize("NFC", text)
 
 
 def _reference_groups(references: References, count: int) -> list[tuple[str, ...]]:
@@ -106,7 +172,27 @@ def _reference_groups(references: References, count: int) -> list[tuple[str, ...
             f"got references for {len(references)} inputs, and there are {count}: "
             "pass one string, or one list of strings, per input"
         )
-    groups = [(each,) if isinstance(each, str) else tuple(each) for each in references]
-    if () in groups:
-        raise InputError(f"input {groups.index(())} has no reference")
+    groups = []
+    for index, each in enumerate(references):
+        several = each if isinstance(each, Iterable) and not isinstance(each, str) else [each]
+        given = [composed(text) for text in several if text is not None]
+        if not given:
+            raise InputError(f"input {index} has no reference")
+        # sacrebleu would count a blank as a reference of length 0, which lifts the brevity penalty.
+        groups.append(tuple(text for text in given if text.strip()) or ("",))
     return groups
+
+
+def _tokenizer_of(language: str | None) -> str | None:
+    """The tokenizer of a language that needs its own."""
+    words = re.findall("[a-z]+", (language or "").lower())
+    for tokenizer, languages in _LANGUAGES_BY_TOKENIZER.items():
+        if words and words[0] in languages.split():
+            return tokenizer
+    return None
+
+
+def _is_unsplit(text: str) -> bool:
+    """Whether the characters of such scripts outnumber the other words."""
+    rest, characters = import_extra("regex").subn(_UNSPLIT, " ", text)
+    return characters > len(re.findall(r"[^\W\d]+", rest))

@@ -17,10 +17,11 @@ UNBOUNDED = (-math.inf, math.inf)
 
 
 class Sample(Protocol):
-    """What the estimators read of a `Samples` or a `Draw`."""
+    """What the estimators read of a `Samples`."""
 
     log_probs: Tensor
     valid: Tensor
+    settings: dict[str, Any]
     threshold: Tensor | None
     log_unsampled_mass: Tensor | None
     log_weights: Tensor | None

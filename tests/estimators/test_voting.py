@@ -3,25 +3,13 @@ import math
 import pytest
 import sacrebleu
 import torch
-from toy_samples import assert_unbiased, expectation, sample_of, toy_samples, values_of
+from toy_samples import Words, assert_unbiased, expectation, sample_of, text, toy_samples
 from toys import markov_law, random_logits
 
-from sbs_decode import expected_score, minimum_bayes_risk
-from sbs_decode.estimators.metrics import sentence_scores
+from sbs_decode import minimum_bayes_risk
 
 LOGITS = random_logits(4)
 LAW = markov_law(LOGITS, 3)
-
-
-class Words:
-    """A tokenizer in which tokens 2 and 3 spell the same word."""
-
-    def decode(self, ids, skip_special_tokens):
-        return " ".join(["the cat", None, "sat down", "sat down"][token] for token in ids if token != 1)
-
-
-def text(sequence):
-    return Words().decode(sequence, True)
 
 
 def whole(*probs):
@@ -82,40 +70,3 @@ def test_any_utility_has_a_row_per_candidate():
     assert minimum_bayes_risk(samples, [1, 2, 3, 4], pinball)[0][:2] == (3, 2)
     with pytest.raises(ValueError, match="matrix of 4 candidates by 4 references"):
         minimum_bayes_risk(samples, [1, 2, 3, 4], lambda candidates, references: [1.0] * 4)
-
-
-@pytest.mark.parametrize("metric", ["bleu", "chrf"])
-@pytest.mark.parametrize("references", [["the cat sat down"], ["the cat sat", "a cat sat down the cat"]])
-def test_expected_scores_match_enumeration(metric, references):
-    def score(tokens):
-        return getattr(sacrebleu, f"sentence_{metric}")(text(tokens), references).score
-
-    samples = toy_samples(LOGITS, 3, k=len(LAW) + 1)
-    result = expected_score(samples, samples.texts(Words()), [references], metric)
-    assert result.value.item() == pytest.approx(expectation(score, LAW))
-    assert result.mean().signature.startswith(f"nrefs:{len(references)}|case:mixed|eff:yes")
-
-    samples = toy_samples(LOGITS, 3, k=4, repeats=5)
-    samples.settings["repeats"] = 5
-    result = expected_score(samples, samples.texts(Words()), [references], metric)
-    expected = samples.estimate(values_of(score, samples).clamp(max=100), bounds=(0, 100))
-    torch.testing.assert_close(result.interval, expected.interval)
-
-
-def test_scores_take_options_and_varying_numbers_of_references():
-    scores = sentence_scores([["A b"], ["c d"]], ["a b", ["x", "c d"]], lowercase=True)
-    assert scores.values.tolist() == [[100], [100]]
-    assert scores.signature.startswith("nrefs:var|case:lc")
-
-
-@pytest.mark.parametrize(
-    ("references", "metric", "message"),
-    [
-        (["a", "b"], "bleu", "references for 2 inputs, and there are 1"),
-        ([[]], "bleu", "input 0 has no reference"),
-        (["a"], "ter", "unknown metric 'ter'"),
-    ],
-)
-def test_bad_references_and_metrics_are_named(references, metric, message):
-    with pytest.raises(ValueError, match=message):
-        sentence_scores([["a"]], references, metric)
