@@ -1,12 +1,32 @@
-"""Libraries that only the `metrics` extra installs."""
+"""Libraries that only an extra installs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+from sbs_decode.errors import MissingExtraError
+
+_EXTRAS = {
+    "metrics": ("fastchrf", "sacrebleu"),
+    "experiments": ("accelerate", "datasets", "matplotlib", "pydantic", "yaml"),
+}
+
+
+@contextmanager
+def naming_extras() -> Iterator[None]:
+    """Turn a failed import of an optional library into an error that says how to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        library = (error.name or "").partition(".")[0]
+        for extra, libraries in _EXTRAS.items():
+            if library in libraries:
+                advice = f'run `pip install ".[{extra}]"` in the sbs-decode source folder'
+                raise MissingExtraError(f"{library} is not installed: {advice}", name=library) from error
+        raise
+
 
 def import_extra(name: str) -> ModuleType:
-    try:
+    with naming_extras():
         return import_module(name)
-    except ModuleNotFoundError as error:
-        advice = 'run `pip install ".[metrics]"` in the sbs-decode source folder'
-        raise ModuleNotFoundError(f"{name} is not installed: {advice}", name=name) from error

@@ -24,6 +24,8 @@ def build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name in _SUBCOMMAND_MODULES:
         import_module(f"{__name__}.{name}").add_parsers(subparsers)
+    for command in subparsers.choices.values():
+        command.set_defaults(help_text=command.format_help)
     return parser
 
 

@@ -2,13 +2,13 @@
 
 import argparse
 import os
+import re
 import sys
 from typing import NoReturn
 
-_EXTRAS = {
-    "metrics": ("fastchrf", "sacrebleu"),
-    "experiments": ("accelerate", "datasets", "matplotlib", "pydantic", "yaml"),
-}
+from sbs_decode.errors import SbsDecodeError
+from sbs_decode.extras import naming_extras
+
 # torch's allocators raise a plain RuntimeError on some devices.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -22,7 +22,8 @@ class Parser(argparse.ArgumentParser):
 def run_guarded(args: argparse.Namespace) -> int:
     """Run a subcommand and return the exit status. Only a fault of the program leaves a traceback."""
     try:
-        args.run(args)
+        with naming_extras():
+            args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -39,20 +40,22 @@ def run_guarded(args: argparse.Namespace) -> int:
 
 def _cause(error: Exception, args: argparse.Namespace) -> str | None:
     match error:
-        case ModuleNotFoundError(name=str(name)) if extra := _extra_with(name):
-            return f'{name} is not installed: run `pip install ".[{extra}]"` in the sbs-decode source folder'
+        case SbsDecodeError():
+            return _with_flags(str(error), args.help_text())
         case MemoryError() | RuntimeError() if _is_out_of_memory(error):
             settings = "batch_size or k in the config" if "config" in args else "--batch-size, or else -k"
             return f"out of memory: lower {settings}"
         case OSError(filename=str(path), strerror=str(reason)):
             return f"{path}: {reason}"
-        case OSError() | ValueError() | NotImplementedError() | ImportError():
+        case OSError():
             return str(error)
     return None
 
 
-def _extra_with(module: str) -> str | None:
-    return next((extra for extra, modules in _EXTRAS.items() if module.partition(".")[0] in modules), None)
+def _with_flags(message: str, help_text: str) -> str:
+    """Spell a parameter that the library names, such as `max_new_tokens`, as the command's flag for it."""
+    flags = {flag.lstrip("-").replace("-", "_"): flag for flag in re.findall(r"(?<= )--?\w[\w-]*", help_text)}
+    return re.sub(r"`(\w+)`", lambda match: flags.get(match[1], match[0]), message)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import sys
-import unicodedata
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from sbs_decode.cli import options
 from sbs_decode.cli.progress import progress_bar
 from sbs_decode.cli.records import Record, finite, in_line_order, print_json, provenance
-from sbs_decode.errors import InputError
 from sbs_decode.extras import import_extra
 from sbs_decode.text.files import read_aligned
+from sbs_decode.text.parallel import references_by_line
 
 if TYPE_CHECKING:
     from sbs_decode.estimators.intervals import Estimate
@@ -52,13 +51,17 @@ def add_parsers(subparsers: Any) -> None:
 
 
 def run(args: Namespace) -> None:
-    sources, references = _read_test_set(args)
+    sources, *files = read_aligned([args.source, *args.references], args.encoding)
+    references = references_by_line(sources, files, args.source)
+
+    from sbs_decode.estimators.metrics import composed, expected_score
+
+    sources = [*map(composed, sources)]
     import_extra("sacrebleu")  # before the model, which may take minutes to load
     model = options.load_model(args)
     prompts = model.encode(sources, args.prefix, args.chat, args.max_new_tokens)
     settings = options.sampling_settings(args) | {"max_new_tokens": model.output_limit(args.max_new_tokens)}
 
-    from sbs_decode.estimators.metrics import expected_score
     from sbs_decode.text.model import batches
 
     wants_table = options.wants_table(args)
@@ -76,7 +79,7 @@ def run(args: Namespace) -> None:
         finish({line: {} for line, source in enumerate(sources, 1) if not source})
         for batch in batches(prompts, args.k, args.batch_size):
             samples = model.sample(batch, tokenizer=model.tokenizer, **settings)
-            texts = [*map(_composed, samples.texts(model.tokenizer))]
+            texts = samples.texts(model.tokenizer)
             pairs = texts, [references[prompt.line - 1] for prompt in batch]
             bleu = expected_score(samples, *pairs, "bleu", level=args.level, tokenize=args.tokenize)
             chrf = expected_score(samples, *pairs, "chrf", level=args.level)
@@ -92,23 +95,6 @@ def run(args: Namespace) -> None:
         | {"level": args.level, "signatures": {name: means[name].signature for name in ("bleu", "chrf")}}
         | provenance(args, model, settings)
     )
-
-
-def _read_test_set(args: Namespace) -> tuple[list[str], list[list[str]]]:
-    """The sources and each one's references. A line that is blank on one side only betrays a misalignment."""
-    sources, *files = map(_composed, read_aligned([args.source, *args.references], args.encoding))
-    references = [[text for text in texts if text] for texts in zip(*files, strict=True)]
-    for line, (source, group) in enumerate(zip(sources, references, strict=True), 1):
-        if source and not group:
-            raise InputError(f"line {line} of {args.source} has no reference: that line is blank")
-        if group and not source:
-            raise InputError(f"line {line} of {args.source} is blank, but has a reference")
-    return sources, references
-
-
-def _composed(texts: list[str]) -> list[str]:
-    """sacrebleu compares code points, so an accent stored apart from its letter would never match."""
-    return [unicodedata.normalize("NFC", text) for text in texts]
 
 
 def _fields(estimates: dict[str, Estimate], row: int | tuple[()]) -> Record:

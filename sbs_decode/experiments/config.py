@@ -105,7 +105,7 @@ def load_config(path: Path, **overrides: str | None) -> Config:
         _anchor(data, "reference", path.parent)
         if given.keys() & {"source", "reference"}:
             if not given.keys() >= {"source", "reference"}:
-                raise InputError("--source and --reference are aligned line by line, so give both")
+                raise InputError("`source` and `reference` are aligned line by line, so give both")
             data |= {"dataset": None, "test_set": None}
         data |= {name: given.pop(name) for name in Data.model_fields.keys() & given}
     try:
@@ -137,6 +137,8 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}{line}: {error.problem}") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not UTF-8 text") from None
+    except ValueError as error:  # PyYAML takes a value such as 2024-13-01 for a date
+        raise InputError(f"{path}: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} is not a config: it must hold lines such as `model: google-t5/t5-small`")
     return settings

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
-from unicodedata import normalize
 
 from sbs_decode.errors import InputError
+from sbs_decode.estimators.metrics import composed
 from sbs_decode.experiments.config import Data
 from sbs_decode.text.files import read_aligned
+from sbs_decode.text.parallel import references_by_line
 
 
 class Sentence(NamedTuple):
@@ -24,15 +25,9 @@ def load_sentences(data: Data) -> list[Sentence]:
         sources, references = _read_test_set(data.test_set, data.languages)
     else:
         sources, references = read_aligned([str(data.source), str(data.reference)], data.encoding)
-    sentences = []
-    for line, (source, reference) in enumerate(zip(sources, references, strict=True), 1):
-        if source and reference:
-            # BLEU compares code points, so an accent stored apart from its letter would never match.
-            sentences.append(Sentence(line, normalize("NFC", source), normalize("NFC", reference)))
-        elif source or reference:
-            blank = "reference" if source else "source"
-            raise InputError(f"line {line} is blank in the {blank} only: are the two sides aligned?")
-    return sentences
+    groups = references_by_line(sources, [references], str(data.source or data.dataset or data.test_set))
+    pairs = enumerate(zip(sources, groups, strict=True), 1)
+    return [Sentence(line, *map(composed, (source, *group))) for line, (source, group) in pairs if source]
 
 
 def spread(sentences: Sequence[Sentence], count: int | None) -> list[Sentence]:
@@ -50,6 +45,8 @@ def _read_dataset(name: str, languages: str) -> tuple[list[str], list[str]]:
     pair = next((pair for pair in (languages, f"{target}-{source}") if pair in pairs), None)
     if pair is None:
         raise InputError(f"the data set {name} has no {languages} pair: it has {', '.join(pairs)}")
+    if "test" not in datasets.get_dataset_split_names(name, pair):
+        raise InputError(f"the data set {name} has no test split for {pair}")
     # Without streaming, every split is downloaded before one is picked.
     rows = list(datasets.load_dataset(name, pair, split="test", streaming=True))
     if not rows or "translation" not in rows[0]:

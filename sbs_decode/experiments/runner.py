@@ -59,7 +59,7 @@ def report(experiment: Experiment, folder: Path) -> list[Path]:
     if len(results) != record["results"]:
         raise InputError(
             f"{store.results_path} holds {len(results)} of {record['results']} results: "
-            "run without --redraw to finish it"
+            "run without `redraw` to finish it"
         )
     # The order on disk depends on the batch size, and must not steer the bootstrap.
     return experiment.report(sorted(results, key=lambda result: result["id"]), record, folder)

@@ -58,7 +58,7 @@ class Store:
         ids = {result["id"] for result in self.results()}
         if ids and (changes := list(_differences(self.record()["identity"], identity))):
             raise InputError(
-                f"{self.folder} holds a different run ({'; '.join(changes)}): choose another --out"
+                f"{self.folder} holds a different run ({'; '.join(changes)}): choose another `out`"
             )
         return ids
 

@@ -15,7 +15,7 @@ from sbs_decode.experiments.data import Sentence
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy
-from sbs_decode.text.model import Prompt, TextModel
+from sbs_decode.text.model import Prompt, TextModel, naming_lines
 
 
 class Translator:
@@ -46,7 +46,8 @@ class Translator:
         # Some checkpoints force an EOS at the last step, which one spare step keeps out of reach.
         steps = min(max(own_limits) + 1, self.text_model.output_limit())
         inputs = self.text_model.inputs(batch)
-        return sample(self.text_model.model, strategy=limited, max_new_tokens=steps, **inputs, **settings)
+        with naming_lines(batch):
+            return sample(self.text_model.model, strategy=limited, max_new_tokens=steps, **inputs, **settings)
 
     def describe(self, samples: Samples) -> list[dict[str, list[Any]]]:
         """For each search, the text, log-probability and length of its valid rows."""

@@ -43,14 +43,14 @@ def _read_text(path: FilePath, encoding: str) -> str:
     if len(data) > MAX_BYTES:
         raise InputError(f"{_name(path)} is larger than the limit of {MAX_BYTES // 10**6} MB: split it")
     problem = f"{_name(path)} is not {encoding} text"
-    advice = "name its encoding with --encoding, such as cp1252 or utf-16"
+    advice = "set `encoding` to the one it has, such as cp1252 or utf-16"
     try:
         text = data.decode(encoding)
-    except LookupError:
-        raise InputError(f"unknown text encoding {encoding!r}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{problem} (byte {data[error.start]:#04x} on line {line}): {advice}") from None
+    except (LookupError, UnicodeError):
+        raise InputError(f"unknown text encoding {encoding!r}") from None
     if "\0" in text:  # UTF-16 without a byte-order mark is often valid UTF-8
         raise InputError(f"{problem} (it holds NUL bytes): {advice}")
     return text

@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+)
 
 from sbs_decode.errors import InputError
 
@@ -16,7 +23,7 @@ def load_pretrained(name_or_folder: str, device: Any = None, dtype: Any = None) 
     try:
         model = _load_model(name_or_folder, dtype or ("float32" if device.type == "cpu" else "auto"))
         tokenizer = _load_tokenizer(name_or_folder)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (ImportError, OSError, ValueError, SafetensorError) as error:
         raise InputError(f"cannot load the model {name_or_folder!r}: {error}") from error
     return model.to(device), tokenizer
 
@@ -37,7 +44,10 @@ def _load_model(name_or_folder: str, dtype: Any) -> Any:
         raise InputError("there is no such folder")
     config = AutoConfig.from_pretrained(name_or_folder, trust_remote_code=False)
     family: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    if type(config) not in family._model_mapping:
+    known = (
+        MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING if config.is_encoder_decoder else MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    if type(config) not in known:
         raise InputError(f"a {config.model_type} model does not generate text from text")
     model, report = family.from_pretrained(name_or_folder, dtype=dtype, output_loading_info=True)
     if missing := report["missing_keys"]:

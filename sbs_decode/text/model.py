@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from sbs_decode.errors import InputError
+from sbs_decode.errors import InputError, UndefinedDistributionError
 from sbs_decode.hf.engine.linear import optimize
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
@@ -59,7 +60,7 @@ class TextModel:
         if max_new_tokens is None:
             return min(DEFAULT_MAX_NEW_TOKENS, self.max_positions if is_seq2seq else self.max_positions // 2)
         if max_new_tokens > (most := self.max_positions if is_seq2seq else self.max_positions - 1):
-            raise InputError(f"--max-new-tokens is {max_new_tokens}, and the model allows {most}")
+            raise InputError(f"`max_new_tokens` is {max_new_tokens}, and the model allows {most}")
         return max_new_tokens
 
     def encode(
@@ -75,7 +76,7 @@ class TextModel:
         `chat` wraps each as a user's message. `lines` are the texts' line numbers, by default 1, 2, ...
         """
         if chat and not self.tokenizer.chat_template:
-            raise InputError("--chat needs a model with a chat template, and this one has none")
+            raise InputError("`chat` needs a model with a chat template, and this one has none")
         max_new_tokens = self.output_limit(max_new_tokens)
         prompts = []
         for line, text in zip(range(1, len(texts) + 1) if lines is None else lines, texts, strict=True):
@@ -105,13 +106,14 @@ class TextModel:
         self, batch: Sequence[Prompt], k: int, seed: int, max_new_tokens: int | None = None, **settings: Any
     ) -> Samples:
         """`sbs_decode.sample`, with each line's own seed, so that the batch does not affect the result."""
-        return sample(
-            self.model,
-            k=k,
-            seed=[line_seed(seed, prompt.line) for prompt in batch],
-            max_new_tokens=self.output_limit(max_new_tokens),
-            **self.inputs(batch) | settings,
-        )
+        with naming_lines(batch):
+            return sample(
+                self.model,
+                k=k,
+                seed=[line_seed(seed, prompt.line) for prompt in batch],
+                max_new_tokens=self.output_limit(max_new_tokens),
+                **self.inputs(batch) | settings,
+            )
 
     def decode(self, samples: Samples) -> list[list[str]]:
         """For each input, the generated text of its valid rows, which are its first rows."""
@@ -132,8 +134,17 @@ class TextModel:
         if room < max_new_tokens and not self.model.config.is_encoder_decoder:
             raise InputError(
                 f"{size}, which leaves {room} of the model's {self.max_positions} for the output: "
-                f"shorten it, or lower --max-new-tokens from {max_new_tokens}"
+                f"shorten it, or lower `max_new_tokens` from {max_new_tokens}"
             )
+
+
+@contextmanager
+def naming_lines(batch: Sequence[Prompt]) -> Iterator[None]:
+    """Make an error name the input's line rather than its place in the batch."""
+    try:
+        yield
+    except UndefinedDistributionError as error:
+        raise InputError(f"line {batch[error.input_index].line} {error.detail}") from error
 
 
 def line_seed(seed: int, line: int) -> int:

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerFast, WhisperConfig
 
 from sbs_decode.cli import main, sample
 from sbs_decode.cli.records import print_table
+from sbs_decode.errors import UndefinedDistributionError
 from sbs_decode.text.model import Prompt, TextModel, batches
 
 WORDS = ["<pad>", "</s>", "a", "b", "c"]
@@ -158,6 +159,7 @@ def test_an_output_ends_at_a_stop_string(run):
         (["t5", "-f", "missing.txt"], "missing.txt: No such file"),
         (["t5", "-f", "empty.txt"], "empty.txt is empty"),
         (["t5", "-f", "lines.txt", "--encoding", "utf-9"], "unknown text encoding"),
+        (["t5", "-f", "t5/model.safetensors"], "set --encoding to the one it has"),
         (["t5", "a", "-f", "lines.txt"], "not both"),
         (["t5", " "], "the input is empty"),
         (["t5", "caf\udce9"], "not valid text"),
@@ -168,7 +170,7 @@ def test_an_output_ends_at_a_stop_string(run):
         (["t5", "a", "--temperature", "nan"], "--temperature: must be"),
         (["t5", "a", "--top-p", 1.5], "--top-p: must be"),
         (["t5", "a", "--device", "cuda:99"], "no device 'cuda:99'"),
-        (["t5", "a", "--max-new-tokens", 33], "the model allows 32"),
+        (["t5", "a", "--max-new-tokens", 33], "--max-new-tokens is 33, and the model allows 32"),
         (["t5", "a " * 32, "", "a " * 33], "line 3 has 33 tokens, and the model allows 1 to 32"),
         (["t5", "a" * 1_000_001], "line 1 is longer than the limit"),
         (["llama", "a " * 16, "a " * 17], "line 2 has 17 tokens, which leaves 15"),
@@ -179,6 +181,20 @@ def test_bad_input_gets_one_line_and_no_output(run, arguments, cause):
     assert (status > 0, records) == (True, [])
     assert err.count("\n") == 1
     assert cause in err
+
+
+def test_a_fault_of_the_program_keeps_its_traceback(run, monkeypatch):
+    monkeypatch.setattr(TextModel, "decode", lambda *args: int("bug"))
+    with pytest.raises(ValueError, match="invalid literal"):
+        run("t5", "a")
+
+
+def test_a_failing_input_is_named_by_its_line(run, monkeypatch):
+    def fail(*args, **kwargs):
+        raise UndefinedDistributionError(0, "has no next token")
+
+    monkeypatch.setattr("sbs_decode.text.model.sample", fail)
+    assert run("t5", "a a", "", "b b", "c") == (1, [], "sbs-decode: error: line 4 has no next token\n")
 
 
 def interrupt():

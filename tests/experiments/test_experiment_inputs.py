@@ -56,6 +56,7 @@ def test_the_smoke_config_finds_its_sentences():
         (MINIMAL + "prefix: English: French", "line 4: mapping values are not allowed"),
         ("out: runs\ndata: {dataset: d}", "model is missing"),
         ("model: m\nout: runs\ndata: {source: s}", "data: give source and reference, or dataset"),
+        (MINIMAL + "prefix: 2024-13-01", "month must be"),
         ("", "is not a config"),
     ],
 )
@@ -90,7 +91,7 @@ def test_accents_stored_apart_from_their_letters_are_joined(tmp_path):
 
 def test_blank_lines_keep_the_numbering_and_must_be_blank_on_both_sides(tmp_path):
     assert [each.line for each in load_sentences(files(tmp_path, b"a\n\nb", b"c\n\nd"))] == [1, 3]
-    with pytest.raises(ValueError, match="line 2 is blank in the source only"):
+    with pytest.raises(ValueError, match=r"line 2 of .*en is blank, but has a reference"):
         load_sentences(files(tmp_path, b"a\n\nb", b"c\nx\nd"))
 
 

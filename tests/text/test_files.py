@@ -53,7 +53,7 @@ def test_any_lines_come_back_from_standard_input(lines, line_end, encoding):
 def test_another_encoding_must_be_named(saved, encoding):
     lines = ["tea", "coffee" if encoding == "utf-16-le" else "café"]
     path = saved("\n".join(lines).encode(encoding))
-    with pytest.raises(ValueError, match=r"été\.txt is not utf-8 .* --encoding"):
+    with pytest.raises(ValueError, match=r"été\.txt is not utf-8 .* `encoding`"):
         read_lines(path)
     assert read_lines(path, encoding) == lines
 
