@@ -18,6 +18,7 @@ from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_entropy, group_weights
 from sbs_decode.estimators.weights import UNBOUNDED, Method, Weighting, refuse_own_weights
+from sbs_decode.text.decoding import TextDecoder
 
 
 @dataclass
@@ -165,9 +166,16 @@ class Samples(ModelOutput):
         )
 
     def texts(self, tokenizer: Any) -> list[list[str]]:
-        """B lists of k generated texts, without special tokens. A filler's is empty."""
-        rows = zip(self.tokens.flatten(0, 1).tolist(), self.lengths.flatten().tolist(), strict=True)
-        sequences = [tuple(ids[:length]) for ids, length in rows]
-        texts = {ids: tokenizer.decode(list(ids), skip_special_tokens=True) for ids in set(sequences)}
-        k = self.tokens.shape[1]
-        return [[texts[ids] for ids in sequences[start : start + k]] for start in range(0, len(sequences), k)]
+        """B lists of k texts, each what its row adds to the prompt's text. A filler's is empty.
+
+        BOS, EOS, padding and language tags are dropped. Other special tokens, such as item ids, are kept.
+        """
+        _, k, longest = self.tokens.shape
+        prompts = self.sequences[::k, : self.sequences.shape[1] - longest].tolist()
+        decoder = TextDecoder(tokenizer, self.settings)
+        texts = {prompt: decoder.after(prompt) for prompt in set(map(tuple, prompts))}
+        inputs = zip(map(tuple, prompts), self.tokens.tolist(), self.lengths.tolist(), strict=True)
+        return [
+            [texts[prompt](tuple(ids[:length])) for ids, length in zip(rows, lengths, strict=True)]
+            for prompt, rows, lengths in inputs
+        ]

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from sbs_decode.cli import options
 from sbs_decode.cli.progress import progress_bar
 from sbs_decode.cli.records import Record, finite, in_line_order, print_json, provenance
-from sbs_decode.extras import import_extra
 from sbs_decode.text.files import read_aligned
-from sbs_decode.text.parallel import references_by_line
+from sbs_decode.text.parallel import choose_tokenizer, references_by_line
 
 if TYPE_CHECKING:
     from sbs_decode.estimators.intervals import Estimate
@@ -20,6 +19,7 @@ FORMAT_VERSION = 1
 """Fields may be added within a version. None is removed, renamed or given another meaning."""
 
 _HEADINGS = {"bleu": "BLEU", "chrf": "chrF", "entropy": "entropy (nats)"}
+_TOKENIZERS = "13a, intl, char, none, zh, ja-mecab, ko-mecab, spm, flores101, flores200, spBLEU-1K"
 _ROW = "{:>5}  {:>23}  {:>23}  {:>23}  {:>7}  {:>7}"
 
 _level = options.number(float, lambda value: 0 < value < 1, "a number between 0 and 1, such as 0.95")
@@ -41,9 +41,8 @@ def add_parsers(subparsers: Any) -> None:
     add("--level", type=_level, default=0.95, help="of the confidence intervals (default: %(default)s)")
     add(
         "--tokenize",
-        choices=["13a", "intl", "zh", "char", "none"],
-        default="13a",
-        help="sacrebleu's tokenizer for BLEU (default: %(default)s)",
+        metavar="NAME",
+        help=f"sacrebleu's tokenizer for BLEU: {_TOKENIZERS} (default: the one for --target-lang, or 13a)",
     )
     options.add_format_option(parser)
     options.add_sampling_options(parser, k=20)
@@ -57,9 +56,11 @@ def run(args: Namespace) -> None:
     from sbs_decode.estimators.metrics import composed, expected_score
 
     sources = [*map(composed, sources)]
-    import_extra("sacrebleu")  # before the model, which may take minutes to load
+    tokenize = choose_tokenizer(dict(enumerate(references, 1)), args.target_lang, args.tokenize)
     model = options.load_model(args)
-    prompts = model.encode(sources, args.prefix, args.chat, args.max_new_tokens)
+    prompts = model.encode(
+        sources, args.prefix, args.max_new_tokens, chat=args.chat, special_tokens=args.special_tokens
+    )
     settings = options.sampling_settings(args) | {"max_new_tokens": model.output_limit(args.max_new_tokens)}
 
     from sbs_decode.text.model import batches
@@ -81,7 +82,7 @@ def run(args: Namespace) -> None:
             samples = model.sample(batch, tokenizer=model.tokenizer, **settings)
             texts = samples.texts(model.tokenizer)
             pairs = texts, [references[prompt.line - 1] for prompt in batch]
-            bleu = expected_score(samples, *pairs, "bleu", level=args.level, tokenize=args.tokenize)
+            bleu = expected_score(samples, *pairs, "bleu", level=args.level, tokenize=tokenize)
             chrf = expected_score(samples, *pairs, "chrf", level=args.level)
             entropy, truncated = samples.entropy(level=args.level), samples.estimate(samples.truncated)
             results.append({"bleu": bleu, "chrf": chrf, "entropy": entropy, "truncated": truncated})

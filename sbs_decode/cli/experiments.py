@@ -16,6 +16,8 @@ _OVERRIDES = {
     "source": ("FILE", "sentences to translate, one per line"),
     "reference": ("FILE", "their reference translations"),
     "encoding": ("NAME", "of those two files, such as cp1252"),
+    "source_lang": ("CODE", "the language of the sentences, such as en"),
+    "target_lang": ("CODE", "that of the references, which also chooses BLEU's tokenizer"),
     "prefix": ("TEXT", "put in front of each sentence"),
     "model": ("MODEL", "a name on the Hugging Face Hub, or a folder"),
     "out": ("FOLDER", "for raw results, tables and figures"),
@@ -33,7 +35,7 @@ def add_parsers(subparsers: Any) -> None:
         )
         overrides = parser.add_argument_group("overrides of the config")
         for option, (metavar, meaning) in _OVERRIDES.items():
-            overrides.add_argument(f"--{option}", type=text, metavar=metavar, help=meaning)
+            overrides.add_argument(f"--{option.replace('_', '-')}", type=text, metavar=metavar, help=meaning)
         parser.set_defaults(run=run)
 
 
@@ -49,4 +51,4 @@ def run(args: Namespace) -> None:
     logging.disable_progress_bar()
     experiment = import_module(f"sbs_decode.experiments.{args.command}").EXPERIMENT
     if args.redraw or runner.decode(experiment, config, progress_bar):
-        print(*runner.report(experiment, Path(config.out)), sep="\n")
+        print(*runner.report(experiment, config), sep="\n")

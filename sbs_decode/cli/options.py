@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 import secrets
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from sbs_decode.errors import InputError
 
 if TYPE_CHECKING:
     from sbs_decode.text.model import TextModel
@@ -44,6 +47,13 @@ def text(value: str) -> str:
     return value
 
 
+def _stop_string(value: str) -> str:
+    """An argparse type. Most shells pass \\n on as two characters."""
+    if not value:
+        raise ArgumentTypeError("must not be empty")
+    return re.sub(r"\\[nrt\\]", lambda match: match[0].encode().decode("unicode_escape"), text(value))
+
+
 def add_encoding_option(parser: ArgumentParser) -> None:
     parser.add_argument("--encoding", default="utf-8", help="of the text that is read (default: utf-8)")
 
@@ -64,6 +74,9 @@ def add_model_options(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--prefix", type=text, default="", metavar="TEXT", help="put in front of each input, as it is")
     add("--chat", action="store_true", help="send each input as a user's message, for instruct models")
+    add("--special-tokens", action="store_true", help="read </s> and its kin in an input as special tokens")
+    add("--source-lang", type=text, metavar="CODE", help="such as en, for a multilingual translation model")
+    add("--target-lang", type=text, metavar="CODE", help="such as fr or fra_Latn, likewise")
     add("--batch-size", type=count, metavar="N", help="inputs decoded at once (default: 160 / k)")
     add("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
     add(
@@ -83,11 +96,19 @@ def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:
     add("--top-p", type=_share, metavar="P", help="keep the most probable tokens that add up to P")
     add("--min-p", type=_share, metavar="P", help="keep the tokens at least P times as probable as the best")
     add("--max-new-tokens", type=count, metavar="N", help="(default: 512, or less if the model needs it)")
+    add(
+        "--stop",
+        dest="stop_strings",
+        action="append",
+        type=_stop_string,
+        metavar="TEXT",
+        help=r"end an output after TEXT, in which \n is a line break (repeatable)",
+    )
 
 
 def sampling_settings(args: Namespace) -> dict[str, Any]:
     """The keyword arguments of `TextModel.sample`."""
-    names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "max_new_tokens")
+    names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "max_new_tokens", "stop_strings")
     return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
@@ -97,4 +118,12 @@ def load_model(args: Namespace) -> TextModel:
     from sbs_decode.text.model import TextModel
 
     logging.disable_progress_bar()
-    return TextModel.load(args.model, args.device, args.dtype)
+    model = TextModel.load(args.model, args.device, args.dtype, args.source_lang, args.target_lang)
+    # For `evaluate`, the target language also chooses BLEU's tokenizer.
+    if args.command == "sample" and (args.source_lang or args.target_lang) and not any(model.languages):
+        raise InputError(
+            "this model has no language tags, so --source-lang and --target-lang would change nothing: "
+            "if it takes an instruction, give that with --prefix"
+        )
+    model.check_stop_strings(args.stop_strings or [])
+    return model

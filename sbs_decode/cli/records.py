@@ -13,6 +13,8 @@ from decimal import Decimal
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from sbs_decode.text.files import naming_file
+
 if TYPE_CHECKING:
     from sbs_decode.samples import Samples
     from sbs_decode.text.model import TextModel
@@ -57,6 +59,12 @@ def sample_fields(samples: Samples, texts: list[list[str]]) -> list[Record]:
 def provenance(args: Namespace, model: TextModel, settings: dict[str, Any]) -> Record:
     """The part of a record that says how to make it again."""
     dtype = str(model.model.dtype).removeprefix("torch.")
+    optional = {
+        "special_tokens": args.special_tokens,
+        "source_lang": model.languages.source,
+        "target_lang": model.languages.target,
+    }
+    settings = settings | {name: value for name, value in optional.items() if value}
     return {
         "model": args.model,
         "settings": settings | {"prefix": args.prefix, "chat": args.chat, "dtype": dtype},
@@ -87,8 +95,9 @@ def in_line_order(write: Callable[[int, Record], None]) -> Iterator[Callable[[di
 
 def print_json(record: Record) -> None:
     # Escaping all but ASCII keeps a record on one line for every reader, under every locale.
-    sys.stdout.write(json.dumps(record, allow_nan=False) + "\n")
-    sys.stdout.flush()
+    with naming_file("standard output"):
+        sys.stdout.write(json.dumps(record, allow_nan=False) + "\n")
+        sys.stdout.flush()
 
 
 def print_table(record: Record) -> None:

@@ -1,5 +1,6 @@
 """`sbs-decode sample`: k distinct outputs for each line of text."""
 
+import os
 import sys
 from argparse import Namespace
 from typing import Any
@@ -30,13 +31,6 @@ def add_parsers(subparsers: Any) -> None:
     options.add_model_options(parser)
     texts = parser.add_argument("texts", nargs="+", type=options.text, metavar="TEXT", help="the inputs")
     texts.required = False  # nargs="*" would refuse options between MODEL and TEXT
-    parser.add_argument(
-        "--stop",
-        action="append",
-        type=options.text,
-        metavar="TEXT",
-        help="end an output at TEXT (repeatable)",
-    )
     parser.add_argument("-f", "--file", help="read one input per line (default: standard input)")
     options.add_encoding_option(parser)
     options.add_format_option(parser)
@@ -47,10 +41,10 @@ def add_parsers(subparsers: Any) -> None:
 def run(args: Namespace) -> None:
     texts = _read_inputs(args)
     model = options.load_model(args)
-    prompts = model.encode(texts, args.prefix, args.chat, args.max_new_tokens)
+    prompts = model.encode(
+        texts, args.prefix, args.max_new_tokens, chat=args.chat, special_tokens=args.special_tokens
+    )
     settings = options.sampling_settings(args) | {"max_new_tokens": model.output_limit(args.max_new_tokens)}
-    if args.stop:
-        settings["stop_strings"] = args.stop
     origin = provenance(args, model, settings)
     show = print_table if options.wants_table(args) else print_json
 
@@ -75,6 +69,10 @@ def _read_inputs(args: Namespace) -> list[str]:
     if args.texts:
         if not any(text.strip() for text in args.texts):
             raise InputError("the input is empty")
+        if name := next((text for text in args.texts if text == STDIN or os.path.isfile(text)), None):
+            raise InputError(
+                f"{name} names a file: read it with -f {name}, or pipe in a text that is meant so"
+            )
         return args.texts
     if not args.file and sys.stdin.isatty():
         raise InputError("no input: give TEXT or --file, or pipe lines in")

@@ -60,6 +60,14 @@ class Data(_Section):
             )
         return self
 
+    @property
+    def stated_languages(self) -> tuple[str, str] | tuple[None, None]:
+        """The source and the target language. The default picks a pair to read, but says nothing of files."""
+        if self.source and "languages" not in self.model_fields_set:
+            return None, None
+        source, target = self.languages.split("-")
+        return source, target
+
 
 class Diversity(_Section):
     sentences: Count | None = None
@@ -95,7 +103,8 @@ class Config(_Section):
 def load_config(path: Path, **overrides: str | None) -> Config:
     """Read and check a config. Paths in the file are relative to it, and overrides are taken as given.
 
-    The overrides are `model`, `prefix`, `out`, and the data's `source`, `reference` and `encoding`.
+    The overrides are `model`, `prefix`, `out`, and the data's `source`, `reference`, `encoding`,
+    `source_lang` and `target_lang`.
     """
     settings = _read_yaml(path)
     given = {name: value for name, value in overrides.items() if value is not None}
@@ -107,6 +116,14 @@ def load_config(path: Path, **overrides: str | None) -> Config:
             if not given.keys() >= {"source", "reference"}:
                 raise InputError("`source` and `reference` are aligned line by line, so give both")
             data |= {"dataset": None, "test_set": None}
+        if given.keys() & {"source_lang", "target_lang"}:
+            source, _, target = str(data.get("languages", "")).partition("-")
+            pair = given.pop("source_lang", source), given.pop("target_lang", target)
+            if not all(pair):
+                raise InputError(
+                    "the config has no data.languages, so give both `source_lang` and `target_lang`"
+                )
+            data["languages"] = "-".join(code.replace("-", "_") for code in pair)
         data |= {name: given.pop(name) for name in Data.model_fields.keys() & given}
     try:
         return Config.model_validate(settings | given)

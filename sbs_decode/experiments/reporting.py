@@ -50,14 +50,9 @@ def central_95(values: np.ndarray) -> np.ndarray:
     return np.percentile(values, [2.5, 97.5])
 
 
-def target_language(record: Record) -> str:
-    """It chooses sacrebleu's tokenizer, which differs for Chinese, Japanese and Korean."""
-    return record["config"]["data"]["languages"].partition("-")[2]
-
-
-def caption(record: Record) -> str:
+def caption(record: Record, tokenize: str) -> str:
     """The model, and how BLEU was computed."""
-    signature = sentence_scores([[""]], [""], trg_lang=target_language(record)).signature
+    signature = sentence_scores([[""]], [""], tokenize=tokenize).signature
     model = record["config"]["model"].replace("$", r"\$")  # matplotlib reads $...$ as mathematics
     return f"Model: {model}. BLEU: {signature}"
 

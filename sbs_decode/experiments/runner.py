@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -19,7 +20,9 @@ from sbs_decode.experiments.data import load_sentences
 from sbs_decode.experiments.experiment import Experiment, Task
 from sbs_decode.experiments.store import Result, Store
 from sbs_decode.experiments.translator import Translator
+from sbs_decode.text.files import naming_file
 from sbs_decode.text.model import TextModel
+from sbs_decode.text.parallel import choose_tokenizer
 
 ProgressBar = Callable[[str, int, int], AbstractContextManager[Callable[[int], None]]]
 """Given a description, the total and the part already done, yields a function that advances the bar."""
@@ -30,15 +33,23 @@ def decode(experiment: Experiment, config: Config, progress_bar: ProgressBar) ->
     with _processes() as state:
         with state.local_main_process_first():  # one download per machine
             sentences = experiment.choose(load_sentences(config.data), config)
-            text_model = TextModel.load(config.model, state.device, config.dtype)
-        tasks = experiment.tasks(sentences, Translator(text_model, config.prefix), config)
+            references = {sentence.line: [sentence.reference] for sentence in sentences}
+            choose_tokenizer(references, config.data.stated_languages[1])  # fails now rather than at the end
+            text_model = TextModel.load(
+                config.model, state.device, config.dtype, *config.data.stated_languages
+            )
+        store = Store(Path(config.out), experiment.name)
+        version = _from_main(store.decoding_version() if state.is_main_process else None)
+        tasks = experiment.tasks(sentences, Translator(text_model, config.prefix, version), config)
         if not state.is_main_process:
             for _ in _in_rounds(_pending(tasks, _from_main(None)), state):
                 pass
             return False
 
         record = provenance.record(config, experiment.name, sentences, sum(len(task.ids) for task in tasks))
-        store = Store(Path(config.out), experiment.name)
+        record["decoding_version"] = version
+        if any(text_model.languages):
+            record["identity"]["language_tags"] = list(text_model.languages)
         with store.locked():
             finished = store.finished_ids(record["identity"])
             pending = _pending(tasks, _from_main(finished))
@@ -52,9 +63,9 @@ def decode(experiment: Experiment, config: Config, progress_bar: ProgressBar) ->
         return True
 
 
-def report(experiment: Experiment, folder: Path) -> list[Path]:
+def report(experiment: Experiment, config: Config) -> list[Path]:
     """Write the tables and figures of a finished run from its raw results, and return their paths."""
-    store = Store(folder, experiment.name)
+    store = Store(Path(config.out), experiment.name)
     record, results = store.record(), list(store.results())
     if len(results) != record["results"]:
         raise InputError(
@@ -62,7 +73,13 @@ def report(experiment: Experiment, folder: Path) -> list[Path]:
             "run without `redraw` to finish it"
         )
     # The order on disk depends on the batch size, and must not steer the bootstrap.
-    return experiment.report(sorted(results, key=lambda result: result["id"]), record, folder)
+    results.sort(key=lambda result: result["id"])
+    language = record["config"]["data"]["languages"].partition("-")[2]
+    references = {result["line"]: [result["reference"]] for result in results}
+    if language == "fr":  # the default, which a run on files may have left in place by mistake
+        language = config.data.stated_languages[1] or language
+    with naming_file(store.folder):
+        return experiment.report(results, record, choose_tokenizer(references, language), store.folder)
 
 
 @contextmanager
@@ -75,8 +92,8 @@ def _processes() -> Iterator[PartialState]:
     state.destroy_process_group()
 
 
-def _from_main(ids: set[str] | None) -> set[str]:
-    return broadcast_object_list([ids])[0]
+def _from_main(value: Any) -> Any:
+    return broadcast_object_list([value])[0]
 
 
 def _pending(tasks: Sequence[Task], finished: set[str]) -> list[Task]:

@@ -13,8 +13,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sbs_decode.errors import InputError
+from sbs_decode.text.files import naming_file
 
 FORMAT_VERSION = 1
+DECODING_VERSION = 2
+"""A run resumes under the rules that it began with. Version 1 reads special tokens in a sentence as such, and
+takes the length limit from the source alone."""
 
 Record = dict[str, Any]
 """How a run was made: its config, what identifies it, and the libraries that it ran on."""
@@ -43,15 +47,24 @@ class Store:
             yield
 
     def record(self) -> Record:
-        return _parse(self.record_path.read_bytes(), str(self.record_path))
+        return _parse(self.record_path.read_bytes(), str(self.record_path), "identity")
 
     def results(self) -> Iterator[Result]:
         """The results so far. A last line that a kill cut short is none of them."""
-        if self.results_path.exists():
-            with self.results_path.open("rb") as file:
-                for number, line in enumerate(file, 1):
-                    if line.endswith(b"\n"):
-                        yield _parse(line, f"line {number} of {self.results_path}")
+        if not self.results_path.exists():
+            return
+        first_lines: dict[str, int] = {}
+        with self.results_path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n"):
+                    origin = f"line {number} of {self.results_path}"
+                    result = _parse(line, origin, "id")
+                    if (first := first_lines.setdefault(result["id"], number)) != number:
+                        raise InputError(f"{origin} repeats the result on line {first}: delete one of them")
+                    yield result
+
+    def decoding_version(self) -> int:
+        return self.record().get("decoding_version", 1) if any(self.results()) else DECODING_VERSION
 
     def finished_ids(self, identity: dict[str, Any]) -> set[str]:
         """What an earlier start of this same run has done. Results of any other run are an error."""
@@ -84,20 +97,23 @@ def _dump(fields: dict[str, Any], **layout: Any) -> str:
 
 
 def _write(path: Path, mode: str, lines: Iterable[str]) -> None:
-    with path.open(mode, encoding="ascii", newline="") as file:
+    with naming_file(path), path.open(mode, encoding="ascii", newline="") as file:
         file.writelines(lines)
         file.flush()
         os.fsync(file.fileno())
 
 
-def _parse(text: bytes, origin: str) -> dict[str, Any]:
+def _parse(text: bytes, origin: str, required: str) -> dict[str, Any]:
+    damaged = InputError(f"{origin} is damaged, or was not written by sbs-decode")
     try:
         fields = json.loads(text)
         version = fields["format_version"]
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{origin} is damaged, or was not written by sbs-decode") from None
+        raise damaged from None
     if version != FORMAT_VERSION:
         raise InputError(f"{origin} has format version {version}, and this release reads {FORMAT_VERSION}")
+    if required not in fields:
+        raise damaged
     return fields
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from sbs_decode.core.beam import Draw
 from sbs_decode.core.noise import Seed
 from sbs_decode.core.prefixes import Prefixes, SequenceModel
 from sbs_decode.experiments.data import Sentence
+from sbs_decode.experiments.store import DECODING_VERSION
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy
@@ -19,17 +20,24 @@ from sbs_decode.text.model import Prompt, TextModel, naming_lines
 
 
 class Translator:
-    def __init__(self, text_model: TextModel, prefix: str) -> None:
+    def __init__(self, text_model: TextModel, prefix: str, decoding_version: int = DECODING_VERSION) -> None:
         self.text_model = text_model
         self.prefix = prefix
+        self._is_version_1 = decoding_version == 1
+        self._reference_lengths: dict[int, int] = {}
 
     def encode(self, sentences: Sequence[Sentence]) -> list[Prompt]:
-        lines, sources, _ = zip(*sentences, strict=True)
-        return self.text_model.encode(sources, self.prefix, lines=lines)
+        lines, sources, references = zip(*sentences, strict=True)
+        if not self._is_version_1:
+            targets = self.text_model.tokenizer(text_target=list(references), verbose=False).input_ids
+            self._reference_lengths.update(zip(lines, map(len, targets), strict=True))
+        return self.text_model.encode(sources, self.prefix, lines=lines, special_tokens=self._is_version_1)
 
     def length_limit(self, prompt: Prompt) -> int:
         """Room for a translation, but not for a model that repeats itself without end."""
-        return min(2 * len(prompt.ids) + 10, self.text_model.output_limit())
+        limit, reference = 2 * len(prompt.ids) + 10, self._reference_lengths.get(prompt.line, 0)
+        # Some scripts take several times as many tokens as the source's.
+        return min(limit if reference <= limit else 2 * reference + 10, self.text_model.output_limit())
 
     def search(self, batch: Sequence[Prompt], strategy: Strategy, **settings: Any) -> Samples:
         """`sbs_decode.sample`, with each sentence cut off at its own limit, whatever shares its batch."""
@@ -50,11 +58,23 @@ class Translator:
             return sample(self.text_model.model, strategy=limited, max_new_tokens=steps, **inputs, **settings)
 
     def describe(self, samples: Samples) -> list[dict[str, list[Any]]]:
-        """For each search, the text, log-probability and length of its valid rows."""
-        texts = samples.texts(self.text_model.tokenizer)
+        """For each search, the text, log-probability and length of its valid rows.
+
+        As is usual when translations are scored, the text holds no special token, not even <unk>.
+        """
+
+        @cache
+        def text(ids: tuple[int, ...]) -> str:
+            return self.text_model.tokenizer.decode(list(ids), skip_special_tokens=True)
+
+        tokens, lengths = samples.tokens.tolist(), samples.lengths.tolist()
         return [
             {
-                "outputs": list(compress(texts[search], valid.tolist())),
+                "outputs": [
+                    text(tuple(tokens[search][row][: lengths[search][row]]))
+                    for row, is_valid in enumerate(valid.tolist())
+                    if is_valid
+                ],
                 "log_probs": samples.log_probs[search, valid].tolist(),
                 "lengths": samples.lengths[search, valid].tolist(),
             }

@@ -1,14 +1,24 @@
 """Text files with one sentence per line."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from os import PathLike
 
 from sbs_decode.errors import InputError
 
 MAX_BYTES = 100_000_000
 STDIN = "-"
+
+_SIGNATURES = {
+    b"\x1f\x8b": "a gzip file",
+    b"BZh91AY": "a bzip2 file",
+    b"\xfd7zXZ": "an xz file",
+    b"\x28\xb5\x2f\xfd": "a Zstandard file",
+    b"PK\x03\x04": "a zip file, such as a Word or Excel document",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF-": "a PDF file",
+}
 
 FilePath = str | PathLike[str]
 
@@ -37,11 +47,23 @@ def read_aligned(paths: Sequence[FilePath], encoding: str = "utf-8") -> list[lis
     return files
 
 
+@contextmanager
+def naming_file(path: FilePath) -> Iterator[None]:
+    """Add the file's name to an error that has none, as that of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def _read_text(path: FilePath, encoding: str) -> str:
     with nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"{_name(path)} is larger than the limit of {MAX_BYTES // 10**6} MB: split it")
+    if kind := next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None):
+        raise InputError(f"{_name(path)} is {kind}: unpack or export it to plain text first")
     problem = f"{_name(path)} is not {encoding} text"
     advice = "set `encoding` to the one it has, such as cp1252 or utf-16"
     try:

@@ -7,29 +7,25 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import StopStringCriteria
 
 from sbs_decode.errors import InputError, UndefinedDistributionError
 from sbs_decode.hf.engine.linear import optimize
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
+from sbs_decode.text.languages import Languages, set_languages
 from sbs_decode.text.loading import load_pretrained
+from sbs_decode.text.prompts import Content, Prompt, Prompter
 
 DEFAULT_MAX_NEW_TOKENS = 512
-MAX_LINE_CHARACTERS = 1_000_000
 _MAX_PARAMETERS_TO_COPY = 500_000_000  # `optimize` doubles the memory that the weights take
 _ROWS_PER_BATCH = 160
 _BATCHES_PER_WINDOW = 8
-
-
-class Prompt(NamedTuple):
-    line: int
-    """Its place in the input, counted from 1."""
-    ids: list[int]
 
 
 @dataclass(frozen=True)
@@ -38,14 +34,26 @@ class TextModel:
 
     model: Any
     tokenizer: Any
+    languages: Languages
 
     @classmethod
-    def load(cls, name_or_folder: str, device: Any = None, dtype: Any = None) -> TextModel:
-        """Load onto the GPU if there is one: there in the checkpoint's dtype, on a CPU in float32."""
+    def load(
+        cls,
+        name_or_folder: str,
+        device: Any = None,
+        dtype: Any = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+    ) -> TextModel:
+        """Load onto the GPU if there is one: there in the checkpoint's dtype, on a CPU in float32.
+
+        A multilingual model needs the languages, and any other ignores them.
+        """
         model, tokenizer = load_pretrained(name_or_folder, device, dtype)
+        languages = set_languages(model, tokenizer, source_lang, target_lang)
         if model.num_parameters() <= _MAX_PARAMETERS_TO_COPY:
             optimize(model)
-        return cls(model, tokenizer)
+        return cls(model, tokenizer, languages)
 
     @cached_property
     def max_positions(self) -> int:
@@ -65,29 +73,34 @@ class TextModel:
 
     def encode(
         self,
-        texts: Sequence[str],
+        inputs: Sequence[Content],
         prefix: str = "",
-        chat: bool = False,
         max_new_tokens: int | None = None,
         lines: Iterable[int] | None = None,
+        **prompting: Any,
     ) -> list[Prompt]:
-        """A prompt for each text that is not blank. A text that is too long is an error.
+        """A prompt for each input that is not blank. One that is too long is an error.
 
-        `chat` wraps each as a user's message. `lines` are the texts' line numbers, by default 1, 2, ...
+        `lines` are the inputs' line numbers, by default 1, 2, ... `prompting` goes to `Prompter`.
         """
-        if chat and not self.tokenizer.chat_template:
-            raise InputError("`chat` needs a model with a chat template, and this one has none")
+        prompter = Prompter(self.tokenizer, self.languages, prefix, **prompting)
         max_new_tokens = self.output_limit(max_new_tokens)
         prompts = []
-        for line, text in zip(range(1, len(texts) + 1) if lines is None else lines, texts, strict=True):
-            if len(text) > MAX_LINE_CHARACTERS:
-                raise InputError(
-                    f"line {line} is longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
-                )
-            if text.strip():
-                prompts.append(Prompt(line, self._tokenize(prefix + text, chat)))
+        for line, content in zip(range(1, len(inputs) + 1) if lines is None else lines, inputs, strict=True):
+            if not isinstance(content, str) or content.strip():
+                prompts.append(prompter(line, content))
                 self._check_fits(prompts[-1], max_new_tokens)
         return prompts
+
+    def check_stop_strings(self, stop_strings: Sequence[str]) -> None:
+        """Refuse a stop string that no output can hold, as a line break is for T5."""
+        for stop in stop_strings:
+            try:
+                StopStringCriteria(self.tokenizer, stop)
+            except ValueError as error:
+                raise InputError(
+                    f"the model has no tokens that spell {stop!r}, so it cannot stop there"
+                ) from error
 
     def inputs(self, batch: Sequence[Prompt]) -> dict[str, Any]:
         """The batch as arguments of `generate`, padded on the side that the model needs."""
@@ -110,7 +123,7 @@ class TextModel:
             return sample(
                 self.model,
                 k=k,
-                seed=[line_seed(seed, prompt.line) for prompt in batch],
+                seed=[line_seed(seed, prompt.line, prompt.ids) for prompt in batch],
                 max_new_tokens=self.output_limit(max_new_tokens),
                 **self.inputs(batch) | settings,
             )
@@ -119,12 +132,6 @@ class TextModel:
         """For each input, the generated text of its valid rows, which are its first rows."""
         counts = samples.valid.sum(1).tolist()
         return [texts[:count] for texts, count in zip(samples.texts(self.tokenizer), counts, strict=True)]
-
-    def _tokenize(self, text: str, chat: bool) -> list[int]:
-        if chat:
-            messages = [{"role": "user", "content": text}]
-            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return self.tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
 
     def _check_fits(self, prompt: Prompt, max_new_tokens: int) -> None:
         size = f"line {prompt.line} has {len(prompt.ids)} tokens"
@@ -147,9 +154,10 @@ def naming_lines(batch: Sequence[Prompt]) -> Iterator[None]:
         raise InputError(f"line {batch[error.input_index].line} {error.detail}") from error
 
 
-def line_seed(seed: int, line: int) -> int:
-    """The seed of one line of a run, unrelated to that of any other line or run."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {line}".encode(), digest_size=8).digest()) >> 1
+def line_seed(seed: int, line: int, ids: Sequence[int] = ()) -> int:
+    """The seed of one line of a run. With the prompt's `ids`, it also differs between shards of a file."""
+    key = " ".join(map(str, [seed, line, *ids]))
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
 
 
 def batches(prompts: Sequence[Prompt], k: int, batch_size: int | None = None) -> list[list[Prompt]]:

@@ -1,6 +1,6 @@
 """Sources and the references that stand on the same lines."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sbs_decode.errors import InputError
 
@@ -18,3 +18,19 @@ def references_by_line(
             fault = "has no reference" if source else "is blank, but has a reference"
             raise InputError(f"line {line} of {name} {fault}: are the two sides aligned?")
     return groups
+
+
+def choose_tokenizer(
+    references: Mapping[int, Sequence[str]], target_lang: str | None, tokenize: str | None = None
+) -> str:
+    """The name of BLEU's tokenizer for a whole test set, given the references of each line."""
+    from sbs_decode.estimators.metrics import UnsplitTextError, bleu_tokenizer
+
+    lines = [line for line, group in references.items() if group]
+    try:
+        return bleu_tokenizer([references[line] for line in lines], target_lang, tokenize)
+    except UnsplitTextError as error:
+        raise InputError(
+            f"the reference on line {lines[error.input_index]} is in a script that BLEU's default tokenizer "
+            "cannot split into words: name its language with `target_lang`, such as zh, ja or th"
+        ) from error

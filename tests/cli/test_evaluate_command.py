@@ -97,6 +97,32 @@ def test_the_table_shows_the_same_figures(evaluate):
     assert "95% intervals, k=4, temperature 1, seed 0\nBLEU: nrefs:1|case:mixed|eff:yes|tok:char" in out
 
 
+def test_the_outputs_that_are_scored_end_at_a_stop_string(tmp_path, capsys):
+    (tmp_path / "source").write_text("translate English to French: The house is small, but it is warm.")
+    (tmp_path / "reference").write_text("La maison est petite,")
+    files = [str(tmp_path / name) for name in ("source", "reference")]
+    assert main(["evaluate", "google-t5/t5-small", *files, "--stop", ",", "--top-k", "1"]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["bleu"]["value"] == pytest.approx(100)
+
+
+def test_the_tokenizer_follows_the_target_language(evaluate):
+    Path("chinese").write_text("a\n\n这是一只猫a\n那是狗\n", encoding="utf-8")
+    status, out, err = evaluate("source chinese")
+    assert (status, out) == (1, "")
+    assert "the reference on line 3 is in a script" in err
+    assert "--target-lang" in err
+    _, second, _, mean = records(evaluate("source chinese -k 30 --target-lang zho_Hans"))
+    assert "tok:zh" in mean["signatures"]["bleu"]
+    assert second["bleu"]["value"] > 0  # 13a would not find the a
+
+
+def test_all_of_sacrebleus_tokenizers_are_offered(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
+    with pytest.raises(SystemExit):
+        main(["evaluate", "--help"])
+    assert set(capsys.readouterr().out.replace(",", "").split()) >= set(sacrebleu.BLEU.TOKENIZERS)
+
+
 def test_a_reference_scores_the_same_however_it_was_saved(evaluate):
     Path("clean").write_bytes("a \xe9 b\n\nb \xe0\nc\n".encode())
     Path("saved").write_bytes("\ufeffa e\u0301 b \r\n\r\nb a\u0300\r\nc\r\n\r\n".encode())

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import math
@@ -5,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -54,6 +56,7 @@ def saved_models(tiny_models, tmp_path_factory):
     tiny_t5(num_layers=3).config.save_pretrained(folder / "one-layer-short")
     WhisperConfig().save_pretrained(folder / "speech")
     (folder / "lines.txt").write_text("\n".join(LINES))
+    (folder / "lines.gz").write_bytes(gzip.compress(b"a b"))
     (folder / "empty.txt").touch()
     return folder
 
@@ -115,6 +118,17 @@ def test_the_recorded_seed_repeats_a_run_at_any_batch_size(run, name):
     assert draws(run(name, "-f", "lines.txt", "--seed", seed + 1)[1]) != draws(records)
 
 
+def test_shards_of_a_file_get_independent_noise_from_one_seed(run, tmp_path):
+    uniform = tiny_llama(max_position_embeddings=32, tie_word_embeddings=False)
+    uniform.lm_head.weight.data.zero_()
+    uniform.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    options = ["-k", 1, "--max-new-tokens", 1, "--seed", 0]
+    first, second = (draws(run(tmp_path, *[text] * 400, *options)[1]) for text in "ab")
+    pairs = [(one[0][0], other[0][0]) for one, other in zip(first, second, strict=True)]
+    assert_follows(pairs, dict.fromkeys(product(range(5), repeat=2), 1 / 25))
+
+
 def test_arguments_files_and_standard_input_agree(run, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\r\n".join(LINES).encode("utf-16"))))
     from_file = run("t5", "--seed", 0, "-f", "lines.txt")
@@ -141,6 +155,12 @@ def test_chat_applies_the_template(run):
     assert draws(run("llama", "a", "--chat", "--seed", 0)[1]) == draws(run("llama", "b a c", "--seed", 0)[1])
 
 
+def test_backslash_n_stops_at_a_line_break(run):
+    options = ["--stop", r"\n", "--top-k", 1, "--max-new-tokens", 8]
+    _, [record], _ = run("HuggingFaceTB/SmolLM2-135M-Instruct", "one\ntwo\nthree\nfour\nfive\nsix", *options)
+    assert [each["text"] for each in record["samples"]] == ["\n"]
+
+
 def test_an_output_ends_at_a_stop_string(run):
     text = "translate English to French: The house is small, but the garden is beautiful."
     _, [record], _ = run("google-t5/t5-small", text, "--stop", ",", "-k", 2, "--top-k", 1)
@@ -161,6 +181,11 @@ def test_an_output_ends_at_a_stop_string(run):
         (["t5", "-f", "lines.txt", "--encoding", "utf-9"], "unknown text encoding"),
         (["t5", "-f", "t5/model.safetensors"], "set --encoding to the one it has"),
         (["t5", "a", "-f", "lines.txt"], "not both"),
+        (["t5", "lines.txt"], "read it with -f lines.txt"),
+        (["t5", "-f", "lines.gz"], "lines.gz is a gzip file"),
+        (["t5", "a", "--stop", ""], "--stop: must not be empty"),
+        (["t5", "a", "--stop", r"\n"], r"no tokens that spell '\n'"),
+        (["t5", "a", "--target-lang", "fr"], "no language tags"),
         (["t5", " "], "the input is empty"),
         (["t5", "caf\udce9"], "not valid text"),
         (["t5", "a", "-k", 0], "-k: must be an integer from 1 to 10,000"),
@@ -172,7 +197,7 @@ def test_an_output_ends_at_a_stop_string(run):
         (["t5", "a", "--device", "cuda:99"], "no device 'cuda:99'"),
         (["t5", "a", "--max-new-tokens", 33], "--max-new-tokens is 33, and the model allows 32"),
         (["t5", "a " * 32, "", "a " * 33], "line 3 has 33 tokens, and the model allows 1 to 32"),
-        (["t5", "a" * 1_000_001], "line 1 is longer than the limit"),
+        (["t5", "a" * 1_000_001], "line 1: it is longer than the limit"),
         (["llama", "a " * 16, "a " * 17], "line 2 has 17 tokens, which leaves 15"),
     ],
 )

@@ -1,13 +1,15 @@
 """Both commands on a tiny model: resuming, refusing, redrawing and sharding."""
 
+import errno
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 
 import pytest
-from tiny_runs import SOURCES, Project, save_model
+from tiny_runs import SOURCES, Project, rounded, save_model
 
 from sbs_decode.experiments import runner
 from sbs_decode.experiments.store import Store
@@ -39,14 +41,6 @@ def project(tmp_path, model, finished, monkeypatch):
     for name in EXPERIMENTS:
         monkeypatch.setattr(f"sbs_decode.experiments.{name}.save_figure", lambda draw, stem: [])
     return copy
-
-
-def rounded(value):
-    if isinstance(value, dict):
-        return {key: rounded(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [rounded(each) for each in value]
-    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
 
 
 def test_both_experiments_write_into_the_folder_itself(finished):
@@ -159,6 +153,25 @@ def test_a_second_run_cannot_write_at_the_same_time(project, capsys):
     assert "another run is writing" in capsys.readouterr().err
 
 
+def test_a_full_disk_names_the_file(project, monkeypatch, capsys):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (project.out / "diversity.jsonl").unlink()
+    monkeypatch.setattr(os, "fsync", fail)
+    assert project.run("diversity") == 1
+    assert re.search(r"out/diversity\.\S+: No space left on device", capsys.readouterr().err)
+
+
+def test_chinese_references_need_their_language_before_anything_is_decoded(project, capsys):
+    (project.folder / "reference.txt").write_text("红色的猫 cat\n" * len(SOURCES), encoding="utf-8")
+    new = ["--out", project.folder / "new"]
+    assert project.run("diversity", *new) == 1
+    assert "line 1 is in a script" in capsys.readouterr().err
+    assert not new[1].exists()
+    assert project.run("diversity", *new, "--source-lang", "en", "--target-lang", "zh-CN") == 0
+
+
 def test_redrawing_needs_neither_model_nor_data(project, finished, monkeypatch):
     monkeypatch.undo()
     for name in ("source.txt", "out/diversity.png", "out/diversity.pdf", "out/diversity.csv"):
@@ -171,6 +184,7 @@ def test_redrawing_needs_neither_model_nor_data(project, finished, monkeypatch):
     ("damage", "cause"),
     [
         (lambda lines: lines[:-1], "holds 6 of 7 results"),
+        (lambda lines: [*lines, lines[2]], "repeats the result on line 3"),
         (lambda lines: [b"{oops\n", *lines], "line 1 of"),
         (lambda lines: [b'{"format_version": 2}\n'], "has format version 2"),
     ],

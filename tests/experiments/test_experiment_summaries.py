@@ -42,7 +42,7 @@ def test_diversity_results_give_each_k_its_own_translations():
         common | {"method": "sampling", "outputs": [1, 1, 2], "lengths": [5, 5, 9]},
         common | {"method": "beam", "outputs": [0, 1, 2], "lengths": [4, 5, 9]},
     ]
-    measures = measure([result], [2, 3], "fr")
+    measures = measure([result], [2, 3], "13a")
     _, good, poor = (sacrebleu.sentence_bleu(text, [result["reference"]]).score for text in texts)
     assert [point[:2] for point in measures] == [(2, "sampling"), (3, "beam"), (3, "sampling")]
     two_draws, beam, _ = (each[0] for each in measures.values())
@@ -67,7 +67,7 @@ def test_estimation_results_give_the_textbook_estimates():
         result("systematic_beam", [0, 1], log_weights=[math.log(0.9), math.log(0.3)]),
     ]
     rows = {
-        (row["estimator"], row["k"]): row for row in where(summarize(results, [1, 3], "fr"), quantity="bleu")
+        (row["estimator"], row["k"]): row for row in where(summarize(results, [1, 3], "13a"), quantity="bleu")
     }
     expected = {
         ("beam", 3): 75,

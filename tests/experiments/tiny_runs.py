@@ -3,6 +3,7 @@
 import csv
 import json
 
+import pytest
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from toys import tiny_t5
@@ -40,6 +41,14 @@ def save_model(folder, seed=0):
     PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=64, **special).save_pretrained(folder)
     tiny_t5(len(WORDS), seed).save_pretrained(folder)
     return folder
+
+
+def rounded(value):
+    if isinstance(value, dict):
+        return {key: rounded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [rounded(each) for each in value]
+    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
 
 
 class Project:

@@ -7,15 +7,15 @@ from sbs_decode.experiments.diversity.figure import draw
 from sbs_decode.experiments.diversity.measures import measure
 from sbs_decode.experiments.diversity.summary import Bootstrap
 from sbs_decode.experiments.experiment import Experiment
-from sbs_decode.experiments.reporting import caption, save_figure, save_table, target_language
+from sbs_decode.experiments.reporting import caption, save_figure, save_table
 from sbs_decode.experiments.store import Record, Result
 
 
-def report(results: list[Result], record: Record, folder: Path) -> list[Path]:
+def report(results: list[Result], record: Record, tokenize: str, folder: Path) -> list[Path]:
     settings = record["identity"]
-    bootstrap = Bootstrap(measure(results, settings["sizes"], target_language(record)))
+    bootstrap = Bootstrap(measure(results, settings["sizes"], tokenize))
     summary = bootstrap.summary()
-    note = f"Means over {len(results):,} sentences, with 95% bootstrap intervals. {caption(record)}"
+    note = f"Means over {len(results):,} sentences, with 95% bootstrap intervals. {caption(record, tokenize)}"
     return [
         save_table(summary, folder / "diversity.csv"),
         save_table(bootstrap.comparisons(), folder / "diversity-comparisons.csv"),

@@ -34,14 +34,14 @@ def ngram_diversity(translations: Sequence[Sequence[str]]) -> float:
     return fmean(shares or [0])
 
 
-def measure(results: Sequence[Result], sizes: Sequence[int], language: str) -> dict[Point, np.ndarray]:
+def measure(results: Sequence[Result], sizes: Sequence[int], tokenize: str) -> dict[Point, np.ndarray]:
     """For each point of the grid, its `MEASURES` on each sentence: `[sentences, measures]`."""
-    tokenize = BLEU(trg_lang=language).tokenizer
+    tokenizer = BLEU(tokenize=tokenize).tokenizer
     measures = defaultdict(list)
     for result in results:
-        words = [tokenize(text).split() for text in result["texts"]]
+        words = [tokenizer(text).split() for text in result["texts"]]
         scores = (
-            sentence_scores([result["texts"]], [result["reference"]], trg_lang=language).values[0].tolist()
+            sentence_scores([result["texts"]], [result["reference"]], tokenize=tokenize).values[0].tolist()
         )
         for search in result["searches"]:
             for k in [search["k"]] if search["method"] == "beam" else sizes:

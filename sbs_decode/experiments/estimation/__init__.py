@@ -7,14 +7,14 @@ from sbs_decode.experiments.estimation.decoding import choose, tasks
 from sbs_decode.experiments.estimation.figures import draw_errors, draw_estimates
 from sbs_decode.experiments.estimation.summary import summarize
 from sbs_decode.experiments.experiment import Experiment
-from sbs_decode.experiments.reporting import caption, save_figure, save_table, target_language
+from sbs_decode.experiments.reporting import caption, save_figure, save_table
 from sbs_decode.experiments.store import Record, Result
 
 
-def report(results: list[Result], record: Record, folder: Path) -> list[Path]:
+def report(results: list[Result], record: Record, tokenize: str, folder: Path) -> list[Path]:
     settings = record["identity"]
-    summary = summarize(results, settings["sizes"], target_language(record))
-    note = f"{settings['repetitions']:,} repetitions. {caption(record)}"
+    summary = summarize(results, settings["sizes"], tokenize)
+    note = f"{settings['repetitions']:,} repetitions. {caption(record, tokenize)}"
     return [
         save_table(summary, folder / "estimation.csv"),
         *save_figure(partial(draw_estimates, summary, "bleu", note), folder / "estimation-bleu"),

@@ -16,12 +16,12 @@ from sbs_decode.experiments.store import Result
 SMALLEST_ERROR = 1e-8
 
 
-def summarize(results: Sequence[Result], sizes: Sequence[int], language: str) -> list[Row]:
+def summarize(results: Sequence[Result], sizes: Sequence[int], tokenize: str) -> list[Row]:
     rows = []
     for line in distinct(results, "line"):
         own = where(results, line=line)
         texts = list({text for result in own for text in result["texts"]})
-        scores = sentence_scores([texts], [own[0]["reference"]], trg_lang=language).values[0]
+        scores = sentence_scores([texts], [own[0]["reference"]], tokenize=tokenize).values[0]
         bleu = dict(zip(texts, scores.tolist(), strict=True))
         for temperature in distinct(own, "temperature"):
             case = _summarize_case(where(own, temperature=temperature), bleu, sizes)

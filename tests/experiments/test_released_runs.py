@@ -1,0 +1,61 @@
+"""Runs that an earlier release wrote redraw and resume to the same result."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from tiny_runs import rounded
+
+from sbs_decode.cli import main
+
+RELEASED = Path(__file__).parents[1] / "format_1"
+EXPERIMENTS = ["diversity", "estimation"]
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "copy"))
+    for name in EXPERIMENTS:
+        monkeypatch.setattr(f"sbs_decode.experiments.{name}.save_figure", lambda draw, stem: [])
+        Path(f"out/{name}.csv").unlink()
+
+
+def results(path):
+    return {result["id"]: result for result in map(json.loads, Path(path).read_text().splitlines())}
+
+
+def table(path):
+    def cell(text):
+        return text if not text or text[0].isalpha() else float(text)
+
+    rows = csv.DictReader(Path(path).read_text().splitlines())
+    return [{name: cell(text) for name, text in row.items()} for row in rows]
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_a_released_run_redraws(name):
+    assert main([name, "config.yaml", "--redraw"]) == 0
+    released = table(RELEASED / f"out/{name}.csv")
+    redrawn = [{column: row[column] for column in released[0]} for row in table(f"out/{name}.csv")]
+    assert [row for row in released if rounded(row) not in redrawn] == []
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_a_released_run_resumes(name):
+    raw = Path(f"out/{name}.jsonl")
+    first, second, *_ = raw.read_bytes().splitlines(keepends=True)
+    raw.write_bytes(first + second[:40])
+    assert main([name, "config.yaml"]) == 0
+    released, resumed = results(RELEASED / raw), results(raw)
+    assert resumed.keys() == released.keys()
+    for key, result in released.items():
+        assert {field: resumed[key][field] for field in result} == rounded(result)
+
+
+def test_a_new_run_keeps_eos_as_text_and_makes_room_for_a_long_reference():
+    assert main(["diversity", "config.yaml", "--out", "new"]) == 0
+    released, new = results("out/diversity.jsonl"), results("new/diversity.jsonl")
+    assert [key for key in sorted(new) if new[key] != rounded(released[key])] == ["2", "4"]
+    assert (released["4"]["length_limit"], new["4"]["length_limit"]) == (14, 2 * 17 + 10)
