@@ -5,8 +5,6 @@ out: ../runs/gpu-en-de
 data:
   dataset: wmt/wmt14
   languages: en-de
-diversity:
-  batch_size: 4
 estimation:
   reference_repetitions: 100
   other_strategies:

@@ -5,8 +5,6 @@ out: ../runs/gpu-en-fr
 data:
   dataset: wmt/wmt14
   languages: en-fr
-diversity:
-  batch_size: 4
 estimation:
   reference_repetitions: 100
   other_strategies:

@@ -10,6 +10,7 @@ from sbs_decode.errors import MissingExtraError
 _EXTRAS = {
     "metrics": ("fastchrf", "sacrebleu"),
     "experiments": ("accelerate", "datasets", "matplotlib", "pydantic", "yaml"),
+    "peft": ("peft",),
 }
 
 

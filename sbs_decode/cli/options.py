@@ -1,19 +1,14 @@
 """The options that several subcommands share."""
 
-from __future__ import annotations
-
 import math
 import re
-import secrets
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from sbs_decode.errors import InputError
-
-if TYPE_CHECKING:
-    from sbs_decode.text.model import TextModel
+from sbs_decode.text.files import STDIN
+from sbs_decode.text.inputs import is_valid_text
 
 MAX_K = 10_000
 
@@ -41,8 +36,8 @@ _share = number(float, lambda value: 0 < value <= 1, "a number above 0 and at mo
 
 
 def text(value: str) -> str:
-    """An argparse type. Python passes on undecodable bytes as lone surrogates, which tokenizers reject."""
-    if any("\ud800" <= character <= "\udfff" for character in value):
+    """An argparse type."""
+    if not is_valid_text(value):
         raise ArgumentTypeError(f"{value!a} is not valid text in this terminal's encoding")
     return value
 
@@ -54,30 +49,41 @@ def _stop_string(value: str) -> str:
     return re.sub(r"\\[nrt\\]", lambda match: match[0].encode().decode("unicode_escape"), text(value))
 
 
-def add_encoding_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--encoding", default="utf-8", help="of the text that is read (default: utf-8)")
-
-
-def add_format_option(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--format", choices=["table", "jsonl"], help="(default: a table on a terminal, else JSON Lines)"
+def add_file_options(parser: ArgumentParser, formats: list[str]) -> None:
+    add = parser.add_argument
+    add("--field", metavar="NAME", help="read JSON Lines, with a text or chat messages in the field NAME")
+    add("--encoding", default="utf-8", help="of the text that is read (default: utf-8)")
+    add(
+        "-o",
+        "--output",
+        type=lambda name: None if name == STDIN else name,
+        metavar="FILE",
+        help="write to FILE, from which the same command resumes (default: standard output)",
     )
+    add("--format", choices=formats, help="(default: a table on a terminal, else JSON Lines)")
 
 
-def wants_table(args: Namespace) -> bool:
-    return args.format == "table" if args.format else sys.stdout.isatty()
+def output_format(args: Namespace) -> str:
+    return args.format or ("table" if args.output is None and sys.stdout.isatty() else "jsonl")
+
+
+def reads_standard_input(args: Namespace) -> bool:
+    if args.command == "sample":
+        return not args.texts and args.file in (None, STDIN)
+    return STDIN in (args.source, *args.references)
 
 
 def add_model_options(parser: ArgumentParser) -> None:
-    """MODEL, and how it is prompted and run. `load_model` reads them."""
+    """MODEL, and how it is prompted and run."""
     parser.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     add = parser.add_argument_group("model").add_argument
     add("--prefix", type=text, default="", metavar="TEXT", help="put in front of each input, as it is")
     add("--chat", action="store_true", help="send each input as a user's message, for instruct models")
+    add("--system", type=text, metavar="TEXT", help="a system message for every input; implies --chat")
     add("--special-tokens", action="store_true", help="read </s> and its kin in an input as special tokens")
     add("--source-lang", type=text, metavar="CODE", help="such as en, for a multilingual translation model")
     add("--target-lang", type=text, metavar="CODE", help="such as fr or fra_Latn, likewise")
-    add("--batch-size", type=count, metavar="N", help="inputs decoded at once (default: 160 / k)")
+    add("--batch-size", type=count, metavar="N", help="inputs decoded at once (default: by the device)")
     add("--device", help="such as cpu or cuda:1 (default: the GPU if there is one)")
     add(
         "--dtype",
@@ -90,7 +96,7 @@ def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:
     """-k, --seed, and the distribution, which `sampling_settings` reads."""
     add = parser.add_argument_group("sampling").add_argument
     add("-k", type=_sample_size, default=k, help="distinct sequences per input (default: %(default)s)")
-    add("--seed", type=int, default=secrets.randbits(32), metavar="N", help="(default: random)")
+    add("--seed", type=int, metavar="N", help="(default: random)")
     add("--temperature", type=_temperature, default=1.0, metavar="T", help="(default: 1)")
     add("--top-k", type=count, metavar="N", help="keep the N most probable tokens at each step")
     add("--top-p", type=_share, metavar="P", help="keep the most probable tokens that add up to P")
@@ -106,24 +112,14 @@ def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:
     )
 
 
+def prompt_settings(args: Namespace) -> dict[str, Any]:
+    """The keyword arguments of `Prompter`."""
+    optional = {"system": args.system, "special_tokens": args.special_tokens or None}
+    settings = {"prefix": args.prefix, "chat": args.chat}
+    return settings | {name: value for name, value in optional.items() if value is not None}
+
+
 def sampling_settings(args: Namespace) -> dict[str, Any]:
     """The keyword arguments of `TextModel.sample`."""
     names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "max_new_tokens", "stop_strings")
     return {name: value for name in names if (value := getattr(args, name)) is not None}
-
-
-def load_model(args: Namespace) -> TextModel:
-    from transformers.utils import logging
-
-    from sbs_decode.text.model import TextModel
-
-    logging.disable_progress_bar()
-    model = TextModel.load(args.model, args.device, args.dtype, args.source_lang, args.target_lang)
-    # For `evaluate`, the target language also chooses BLEU's tokenizer.
-    if args.command == "sample" and (args.source_lang or args.target_lang) and not any(model.languages):
-        raise InputError(
-            "this model has no language tags, so --source-lang and --target-lang would change nothing: "
-            "if it takes an instruction, give that with --prefix"
-        )
-    model.check_stop_strings(args.stop_strings or [])
-    return model

@@ -1,24 +1,26 @@
 """`sbs-decode sample`: k distinct outputs for each line of text."""
 
+from __future__ import annotations
+
 import os
 import sys
 from argparse import Namespace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from sbs_decode.cli import options
-from sbs_decode.cli.progress import progress_bar
-from sbs_decode.cli.records import (
-    FORMAT_VERSION,
-    NO_SAMPLES,
-    Record,
-    in_line_order,
-    print_json,
-    print_table,
-    provenance,
-    sample_fields,
-)
+from sbs_decode.cli.formats import Format, mbr_line, nbest_lines
+from sbs_decode.cli.job import Job
+from sbs_decode.cli.records import Record, finite
+from sbs_decode.cli.tables import samples_table
 from sbs_decode.errors import InputError
+from sbs_decode.extras import import_extra
 from sbs_decode.text.files import STDIN, read_lines
+from sbs_decode.text.inputs import Input, parse_inputs
+
+if TYPE_CHECKING:
+    from sbs_decode.samples import Samples
+    from sbs_decode.text.model import TextModel
 
 
 def add_parsers(subparsers: Any) -> None:
@@ -32,48 +34,89 @@ def add_parsers(subparsers: Any) -> None:
     texts = parser.add_argument("texts", nargs="+", type=options.text, metavar="TEXT", help="the inputs")
     texts.required = False  # nargs="*" would refuse options between MODEL and TEXT
     parser.add_argument("-f", "--file", help="read one input per line (default: standard input)")
-    options.add_encoding_option(parser)
-    options.add_format_option(parser)
+    options.add_file_options(parser, formats=["table", "jsonl", "mbr", "nbest"])
     options.add_sampling_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: Namespace) -> None:
-    texts = _read_inputs(args)
-    model = options.load_model(args)
-    prompts = model.encode(
-        texts, args.prefix, args.max_new_tokens, chat=args.chat, special_tokens=args.special_tokens
-    )
-    settings = options.sampling_settings(args) | {"max_new_tokens": model.output_limit(args.max_new_tokens)}
-    origin = provenance(args, model, settings)
-    show = print_table if options.wants_table(args) else print_json
+    from sbs_decode.cli import pipeline
 
-    def write(line: int, fields: Record) -> None:
-        show({"format_version": FORMAT_VERSION, "line": line, "input": texts[line - 1]} | fields | origin)
-
-    from sbs_decode.text.model import batches
-
-    blank_lines = set(range(1, len(texts) + 1)) - {prompt.line for prompt in prompts}
-    with progress_bar("Sampling", len(prompts)) as advance, in_line_order(write) as finish:
-        finish(dict.fromkeys(blank_lines, NO_SAMPLES))
-        for batch in batches(prompts, args.k, args.batch_size):
-            samples = model.sample(batch, tokenizer=model.tokenizer, **settings)
-            results = sample_fields(samples, model.decode(samples))
-            finish({prompt.line: fields for prompt, fields in zip(batch, results, strict=True)})
-            advance(len(batch))
+    pipeline.run(args, Sampling)
 
 
-def _read_inputs(args: Namespace) -> list[str]:
-    if args.texts and args.file:
-        raise InputError("give the inputs as arguments or with --file, not both")
-    if args.texts:
-        if not any(text.strip() for text in args.texts):
-            raise InputError("the input is empty")
-        if name := next((text for text in args.texts if text == STDIN or os.path.isfile(text)), None):
+class Sampling(Job):
+    label = "Sampling"
+
+    def __init__(self, args: Namespace) -> None:
+        self._names_languages = bool(args.source_lang or args.target_lang)
+        self.inputs = _read_inputs(args)
+        self.format = {
+            "table": Format(partial(samples_table, for_file=args.output is not None)),
+            "mbr": Format(mbr_line, is_numbered=False),
+            "nbest": Format(nbest_lines),
+        }.get(options.output_format(args))
+        self.settings = {}
+        self.blank = {"samples": [], "threshold": None, "log_unsampled_mass": None}
+        if args.format == "mbr":
+            import_extra("fastchrf")
+            self.settings["mbr"], self.blank["mbr"] = "chrf", ""
+
+    def check(self, model: TextModel) -> None:
+        if self._names_languages and not any(model.languages):
             raise InputError(
-                f"{name} names a file: read it with -f {name}, or pipe in a text that is meant so"
+                "this model has no language tags, so --source-lang and --target-lang would change nothing: "
+                "if it takes an instruction, give that with --prefix"
             )
-        return args.texts
-    if not args.file and sys.stdin.isatty():
-        raise InputError("no input: give TEXT or --file, or pipe lines in")
-    return read_lines(args.file or STDIN, args.encoding)
+
+    def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
+        from sbs_decode.estimators.mbr import minimum_bayes_risk
+
+        records = _sample_fields(samples, texts)
+        if "mbr" in self.settings:
+            for record, decision in zip(records, minimum_bayes_risk(samples, texts), strict=True):
+                record["mbr"] = decision.text
+        return records
+
+
+def _read_inputs(args: Namespace) -> list[Input]:
+    if not args.texts:
+        if not args.file and sys.stdin.isatty():
+            raise InputError("no input: give TEXT or --file, or pipe lines in")
+        path = args.file or STDIN
+        return parse_inputs(read_lines(path, args.encoding), path, args.field)
+    if args.file:
+        raise InputError("give the inputs as arguments or with --file, not both")
+    if name := next((text for text in args.texts if text == STDIN or os.path.isfile(text)), None):
+        raise InputError(f"{name} names a file: read it with -f {name}, or pipe in a text that is meant so")
+    if args.field is not None:
+        raise InputError("--field reads JSON Lines, so give a file with -f, or pipe it in")
+    if not any(text.strip() for text in args.texts):
+        raise InputError("the input is empty")
+    return [Input(text, {}) for text in args.texts]
+
+
+def _sample_fields(samples: Samples, texts: list[list[str]]) -> list[Record]:
+    names = ("tokens", "lengths", "log_probs", "gumbels", "truncated", "threshold", "log_unsampled_mass")
+    tokens, lengths, log_probs, gumbels, truncated, thresholds, unsampled = (
+        samples[name].tolist() for name in names
+    )
+    weights, counts = samples.weights().tolist(), samples.valid.sum(1).tolist()
+    return [
+        {
+            "samples": [
+                {
+                    "text": text,
+                    "log_prob": log_probs[i][j],
+                    "weight": weights[i][j],
+                    "truncated": truncated[i][j],
+                    "gumbel": gumbels[i][j],
+                    "tokens": tokens[i][j][: lengths[i][j]],
+                }
+                for j, text in enumerate(texts[i][: counts[i]])
+            ],
+            "threshold": finite(thresholds[i]),
+            "log_unsampled_mass": finite(unsampled[i]),
+        }
+        for i in range(len(texts))
+    ]

@@ -74,7 +74,7 @@ class Diversity(_Section):
     sizes: Grid[Size] = [5, 10, 20]
     temperatures: Grid[Positive] = _TENTHS
     penalties: Grid[Penalty] = _TENTHS
-    batch_size: Count = 2
+    batch_size: Count | None = None
 
 
 class Estimation(_Section):

@@ -20,9 +20,17 @@ from sbs_decode.text.model import Prompt, TextModel, naming_lines
 
 
 class Translator:
-    def __init__(self, text_model: TextModel, prefix: str, decoding_version: int = DECODING_VERSION) -> None:
+    def __init__(
+        self,
+        text_model: TextModel,
+        prefix: str,
+        decoding_version: int = DECODING_VERSION,
+        free_bytes: int = 0,
+    ) -> None:
         self.text_model = text_model
         self.prefix = prefix
+        self.free_bytes = free_bytes
+        """Of the fullest accelerator, or 0 on a CPU."""
         self._is_version_1 = decoding_version == 1
         self._reference_lengths: dict[int, int] = {}
 

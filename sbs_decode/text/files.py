@@ -30,7 +30,7 @@ def read_lines(path: FilePath, encoding: str = "utf-8") -> list[str]:
     """
     text = _read_text(path, encoding).removeprefix("\ufeff").rstrip()
     if not text:
-        raise InputError(f"{_name(path)} is empty")
+        raise InputError(f"{file_name(path)} is empty")
     # Not `splitlines`, which also splits at U+2028, U+0085 and a stray carriage return inside a sentence.
     return [line.rstrip() for line in text.split("\n" if "\n" in text else "\r")]
 
@@ -41,8 +41,8 @@ def read_aligned(paths: Sequence[FilePath], encoding: str = "utf-8") -> list[lis
     for path, lines in zip(paths, files, strict=True):
         if len(lines) != len(files[0]):
             raise InputError(
-                f"the line counts differ: {_name(paths[0])} has {len(files[0])} "
-                f"and {_name(path)} has {len(lines)}"
+                f"the line counts differ: {file_name(paths[0])} has {len(files[0])} "
+                f"and {file_name(path)} has {len(lines)}"
             )
     return files
 
@@ -61,10 +61,10 @@ def _read_text(path: FilePath, encoding: str) -> str:
     with nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
-        raise InputError(f"{_name(path)} is larger than the limit of {MAX_BYTES // 10**6} MB: split it")
+        raise InputError(f"{file_name(path)} is larger than the limit of {MAX_BYTES // 10**6} MB: split it")
     if kind := next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None):
-        raise InputError(f"{_name(path)} is {kind}: unpack or export it to plain text first")
-    problem = f"{_name(path)} is not {encoding} text"
+        raise InputError(f"{file_name(path)} is {kind}: unpack or export it to plain text first")
+    problem = f"{file_name(path)} is not {encoding} text"
     advice = "set `encoding` to the one it has, such as cp1252 or utf-16"
     try:
         text = data.decode(encoding)
@@ -78,5 +78,5 @@ def _read_text(path: FilePath, encoding: str) -> str:
     return text
 
 
-def _name(path: FilePath) -> str:
+def file_name(path: FilePath) -> str:
     return "standard input" if path == STDIN else str(path)

@@ -128,11 +128,6 @@ class TextModel:
                 **self.inputs(batch) | settings,
             )
 
-    def decode(self, samples: Samples) -> list[list[str]]:
-        """For each input, the generated text of its valid rows, which are its first rows."""
-        counts = samples.valid.sum(1).tolist()
-        return [texts[:count] for texts, count in zip(samples.texts(self.tokenizer), counts, strict=True)]
-
     def _check_fits(self, prompt: Prompt, max_new_tokens: int) -> None:
         size = f"line {prompt.line} has {len(prompt.ids)} tokens"
         room = self.max_positions - len(prompt.ids)

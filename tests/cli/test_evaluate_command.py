@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 import sacrebleu
-from test_sample_command import ids, tiny_tokenizer
+from tiny_commands import ids, tiny_tokenizer
 from toy_samples import expectation
 from toys import EOS, model_law, tiny_t5
 

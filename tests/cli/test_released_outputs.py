@@ -27,5 +27,6 @@ def test_todays_records_have_every_released_field(command, monkeypatch, capsys):
     today, released = capsys.readouterr().out, Path(f"{command}.jsonl").read_text()
     for new, old in zip(*(map(json.loads, text.splitlines()) for text in (today, released)), strict=True):
         assert fields(new) >= fields(old)
-        unchanged = old.keys() & {"format_version", "kind", "line", "input", "model", "settings", "sentences"}
+        assert new["settings"].items() >= old.get("settings", {}).items()
+        unchanged = old.keys() & {"format_version", "kind", "line", "input", "model", "sentences"}
         assert {name: new[name] for name in unchanged} == {name: old[name] for name in unchanged}

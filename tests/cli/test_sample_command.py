@@ -1,9 +1,8 @@
-import gzip
 import io
 import json
 import math
 import os
-import shutil
+import signal
 import subprocess
 import sys
 from itertools import product
@@ -11,79 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from toys import assert_follows, model_law, ordered_pair_law, tiny_llama, tiny_t5
-from transformers import PreTrainedTokenizerFast, WhisperConfig
+from tiny_commands import LINES, WORDS, draws, ids, tiny_tokenizer
+from toys import assert_follows, model_law, ordered_pair_law, tiny_llama
 
-from sbs_decode.cli import main, sample
-from sbs_decode.cli.records import print_table
+from sbs_decode.cli import sample
+from sbs_decode.cli.formats import Format
+from sbs_decode.cli.tables import samples_table
 from sbs_decode.errors import UndefinedDistributionError
+from sbs_decode.jobs.memory import Halving
 from sbs_decode.text.model import Prompt, TextModel, batches
 
-WORDS = ["<pad>", "</s>", "a", "b", "c"]
-LINES = ["a b c a b", "b", "", "c c a", "a", "b a b a b a", "c b"]
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def tiny_tokenizer():
-    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="c"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=words,
-        pad_token="<pad>",
-        eos_token="</s>",
-        model_max_length=32,
-        chat_template="b {{ messages[0].content }}{% if add_generation_prompt %} c{% endif %}",
-    )
-
-
-@pytest.fixture(scope="module")
-def tiny_models():
-    return {"t5": tiny_t5(), "llama": tiny_llama(max_position_embeddings=32)}
-
-
-@pytest.fixture(scope="module")
-def saved_models(tiny_models, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    for name, model in tiny_models.items():
-        model.save_pretrained(folder / name)
-        tiny_tokenizer().save_pretrained(folder / name)
-    for damage in ("no-tokenizer", "cut-off", "one-layer-short"):
-        shutil.copytree(folder / "t5", folder / damage)
-    for path in (folder / "no-tokenizer").glob("tokenizer*"):
-        path.unlink()
-    os.truncate(folder / "cut-off/model.safetensors", 100)
-    tiny_t5(num_layers=3).config.save_pretrained(folder / "one-layer-short")
-    WhisperConfig().save_pretrained(folder / "speech")
-    (folder / "lines.txt").write_text("\n".join(LINES))
-    (folder / "lines.gz").write_bytes(gzip.compress(b"a b"))
-    (folder / "empty.txt").touch()
-    return folder
-
-
-@pytest.fixture
-def run(saved_models, monkeypatch, capsys):
-    """Run `sbs-decode sample` beside the saved models. Returns the status, the records and stderr."""
-    monkeypatch.chdir(saved_models)
-
-    def run(*arguments):
-        capsys.readouterr()
-        try:
-            status = main(["sample", *map(str, arguments)])
-        except SystemExit as exit:
-            status = exit.code
-        out, err = capsys.readouterr()
-        return status, [json.loads(line) for line in out.splitlines()], err
-
-    return run
-
-
-def draws(records):
-    return [[tuple(each["tokens"]) for each in record["samples"]] for record in records]
-
-
-def ids(text):
-    return [WORDS.index(word) for word in text.split()]
 
 
 @pytest.mark.parametrize("name", ["t5", "llama"])
@@ -209,7 +146,7 @@ def test_bad_input_gets_one_line_and_no_output(run, arguments, cause):
 
 
 def test_a_fault_of_the_program_keeps_its_traceback(run, monkeypatch):
-    monkeypatch.setattr(TextModel, "decode", lambda *args: int("bug"))
+    monkeypatch.setattr(TextModel, "inputs", lambda *args: int("bug"))
     with pytest.raises(ValueError, match="invalid literal"):
         run("t5", "a")
 
@@ -222,31 +159,67 @@ def test_a_failing_input_is_named_by_its_line(run, monkeypatch):
     assert run("t5", "a a", "", "b b", "c") == (1, [], "sbs-decode: error: line 4 has no next token\n")
 
 
-def interrupt():
-    raise KeyboardInterrupt
-
-
 @pytest.mark.parametrize(
     ("fail", "status", "message"),
     [
-        (interrupt, 130, ""),
-        (lambda: torch.empty(2**50), 1, "sbs-decode: error: out of memory: lower --batch-size, or else -k\n"),
+        (lambda: signal.raise_signal(signal.SIGINT), 130, ""),
+        (lambda: signal.raise_signal(signal.SIGTERM), 143, ""),
+        (lambda: signal.raise_signal(signal.SIGHUP), 129, ""),
+        (lambda: torch.empty(2**50), 1, "sbs-decode: error: out of memory: lower -k or --max-new-tokens"),
     ],
 )
-def test_a_run_that_ends_early_keeps_what_it_decoded(run, monkeypatch, fail, status, message):
+def test_a_run_that_ends_early_keeps_what_it_decoded(run, searches, default_signals, fail, status, message):
     arguments = ["t5", "-f", "lines.txt", "--seed", 0, "--batch-size", 2]
     _, whole, _ = run(*arguments)
-    steps = iter([TextModel.sample, TextModel.sample, lambda *args, **kwargs: fail()])
-    monkeypatch.setattr(TextModel, "sample", lambda *args, **kwargs: next(steps)(*args, **kwargs))
-    assert run(*arguments) == (status, whole[:3] + whole[4:6], message)
+    searches.clear()
+    searches.before = lambda batch: len(searches) == 2 and fail()
+    ended, records, err = run(*arguments)
+    assert (ended, records, err.partition(",")[0]) == (status, whole[:3] + whole[4:6], message)
 
 
-def test_records_are_written_while_decoding_goes_on(run, monkeypatch):
-    events, decode = [], TextModel.decode
-    monkeypatch.setattr(TextModel, "decode", lambda *args: events.append("batch") or decode(*args))
-    monkeypatch.setattr(sample, "print_json", lambda record: events.append(record["line"]))
+def test_a_signal_does_not_cut_the_writing_of_a_batch(run, monkeypatch, default_signals):
+    def render(record):
+        signal.raise_signal(signal.SIGTERM)
+        return json.dumps(record) + "\n"
+
+    monkeypatch.setattr("sbs_decode.cli.pipeline.JSON_LINES", Format(render))
+    status, records, _ = run("t5", "a", "b", "c", "a b", "--batch-size", 3)
+    assert (status, [record["line"] for record in records]) == (143, [1, 2, 3])
+
+
+def test_an_ignored_hangup_stays_ignored(run, searches, default_signals):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    searches.before = lambda batch: signal.raise_signal(signal.SIGHUP)
+    assert run("t5", "a")[0] == 0
+
+
+def test_records_are_written_while_decoding_goes_on(run, searches, capsys):
+    written = []
+    searches.before = lambda batch: written.append(capsys.readouterr().out.count("\n"))
     run("t5", "a b c", "a b", "a", "--batch-size", 1)
-    assert events == ["batch", 1, "batch", 2, "batch", 3]
+    assert written == [0, 1, 1]
+
+
+def test_running_out_of_memory_halves_the_batch_and_changes_no_draw(run, searches):
+    arguments = ["llama", *["a b"] * 16, "--seed", 0, "--batch-size", 8]
+    _, whole, _ = run(*arguments)
+    searches.clear()
+    tried = []
+    searches.before = lambda batch: tried.append(len(batch)) or (len(batch) > 2 and torch.empty(2**50))
+    status, records, err = run(*arguments)
+    assert (status, err, draws(records)) == (0, "", draws(whole))
+    assert tried == [8, 4, *[2] * 8]
+
+
+@pytest.mark.parametrize(
+    ("free_bytes", "size"), [(0, 16), (1, 1), (10**6, 23), (2 * 10**6, 47), (10**12, 50)]
+)
+def test_batches_follow_an_accelerators_free_memory(run, searches, monkeypatch, free_bytes, size):
+    """A row takes 2,512 bytes: keys and values of 2 layers by 8 floats by 19 tokens, and 5 logits."""
+    monkeypatch.setattr("sbs_decode.cli.pipeline.free_memory", lambda device: free_bytes)
+    monkeypatch.setattr(Halving, "__call__", lambda self, batch: searches.append(batch) or [])
+    run("llama", *["a b c"] * 50, "--max-new-tokens", 16)
+    assert len(searches[0]) == size
 
 
 def test_a_closed_pipe_ends_quietly(saved_models):
@@ -278,14 +251,14 @@ def test_batches_group_similar_lengths():
     assert [{prompt.line for prompt in batch} for batch in batches(prompts, 4, 2)] == [{1, 3}, {2, 4}, {5}]
 
 
-def test_the_table_shows_text_as_text(capsys):
+def test_the_table_shows_text_as_text():
     samples = [
         {"text": "[red]$x[/] :smile:", "log_prob": math.log(0.25), "truncated": False},
         {"text": "[red]$x[/] :smile:", "log_prob": math.log(0.125), "truncated": False},
         {"text": "a\nb\x1b[2J", "log_prob": -1000 * math.log(10), "truncated": True},
     ]
-    print_table({"line": 4, "input": "=[/b]", "samples": samples, "settings": {"seed": 7}})
-    assert [" ".join(line.split()) for line in capsys.readouterr().out.strip().splitlines()] == [
+    table = samples_table({"line": 4, "input": "=[/b]", "samples": samples, "settings": {"seed": 7}})
+    assert [" ".join(line.split()) for line in table.strip().splitlines()] == [
         "4. =[/b]",
         "draw probability output",
         "1 0.2500 [red]$x[/] :smile:",

@@ -4,14 +4,12 @@ import errno
 import json
 import os
 import re
-import socket
-import subprocess
-import sys
 
 import pytest
+import torch
+from launching import accelerate_launch
 from tiny_runs import SOURCES, Project, rounded, save_model
 
-from sbs_decode.experiments import runner
 from sbs_decode.experiments.store import Store
 from sbs_decode.experiments.translator import Translator
 
@@ -100,29 +98,25 @@ def test_results_do_not_depend_on_the_batch_size(project, finished):
 
 def test_two_processes_give_the_result_of_one(project, finished):
     (project.out / "diversity.jsonl").unlink()
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
-    command = [sys.executable, "-m", "accelerate.commands.launch", *launch.split(), "-m", "sbs_decode"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    done = subprocess.run(
-        [*command, "diversity", project.config], env=environment, capture_output=True, text=True, timeout=300
-    )
+    done = accelerate_launch("diversity", project.config)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("diversity.png") == 1
     assert json.loads(project.files()["diversity.run.json"])["environments"][0]["processes"] == 2
     assert project.results("diversity") == rounded(finished.results("diversity"))
 
 
-def test_processes_on_one_machine_share_its_cores(project, monkeypatch):
-    threads = []
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(8), raising=False)
-    monkeypatch.setattr(runner.torch, "get_num_threads", lambda: 8)
-    monkeypatch.setattr(runner.torch, "set_num_threads", threads.append)
+def test_running_out_of_memory_halves_the_batch(project, finished, monkeypatch):
+    search = Translator.search
+
+    def only_one_fits(translator, batch, *args, **kwargs):
+        if len(batch) > 1:
+            raise torch.OutOfMemoryError
+        return search(translator, batch, *args, **kwargs)
+
+    monkeypatch.setattr(Translator, "search", only_one_fits)
+    (project.out / "diversity.jsonl").unlink()
     assert project.run("diversity") == 0
-    assert threads == [2]
+    assert project.results("diversity") == rounded(finished.results("diversity"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,10 @@ from sbs_decode.experiments.decoders import Decoder, decode_together
 from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
 from sbs_decode.experiments.translator import Translator, share_texts
+from sbs_decode.jobs.memory import Halving, inputs_that_fit
 from sbs_decode.text.model import Prompt, batches, line_seed
+
+_SMALLEST_BATCH = 2
 
 
 def choose(sentences: Sequence[Sentence], config: Config) -> list[Sentence]:
@@ -32,7 +35,8 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
     decoders = grid(config.diversity)
     width = max(config.diversity.sizes)
 
-    def translate(batch: list[Prompt]) -> list[Result]:
+    @Halving
+    def translate(batch: Sequence[Prompt]) -> list[Result]:
         samples = translator.search(
             batch,
             lambda model, k, seed, repeats: decode_together(model, decoders, seed),
@@ -51,13 +55,18 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
         return results
 
     prompts = sorted(translator.encode(sentences), key=lambda prompt: len(prompt.ids))
+    tokens = len(prompts[-1].ids) + translator.length_limit(prompts[-1])
+    fitting = inputs_that_fit(
+        translator.text_model.model, translator.free_bytes, len(decoders) * width, tokens
+    )
+    size = config.diversity.batch_size or max(_SMALLEST_BATCH, fitting)
     found = [
         Task(
             [str(each.line) for each in batch],
             sum(len(each.ids) for each in batch),
             partial(translate, batch),
         )
-        for batch in batches(prompts, width, config.diversity.batch_size)
+        for batch in batches(prompts, width, size)
     ]
     # With the longest first, a lack of memory shows at once, and the tasks of a round are alike.
     return sorted(found, key=lambda task: -task.work)

@@ -1,0 +1,44 @@
+"""What a command gives to the pipeline."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from sbs_decode.cli.formats import Format
+from sbs_decode.cli.records import Record
+from sbs_decode.text.inputs import Input
+
+if TYPE_CHECKING:
+    from sbs_decode.samples import Samples
+    from sbs_decode.text.model import TextModel
+
+
+class Job(ABC):
+    """Its constructor reads and checks the files, before a model that may take minutes is loaded."""
+
+    label: str
+    """Of the progress bar."""
+    inputs: list[Input]
+    references: Sequence[Sequence[str]] = ()
+    settings: Record
+    """The command's own options that shape its records. A run resumes only with the same ones."""
+    format: Format | None
+    """None for JSON Lines."""
+    blank: Record | None = None
+    """The fields of a blank line, if it gets a record."""
+
+    @abstractmethod
+    def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
+        """For each input of a batch, the fields of its record. `texts` are `samples.texts`."""
+
+    def check(self, model: TextModel) -> None:  # noqa: B027
+        """Refuse options that do not suit the model."""
+
+    def collect(self, record: Record) -> None:  # noqa: B027
+        """Take note of a record for the summary, whichever process or earlier start wrote it."""
+
+    def summary(self) -> Record | None:
+        """The fields of a last record, about all lines."""
+        return None

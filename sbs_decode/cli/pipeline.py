@@ -1,0 +1,122 @@
+"""The steps that `sample` and `evaluate` share: read, load, prompt, draw in batches, describe, write."""
+
+import math
+import secrets
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from importlib.metadata import version
+from typing import Any
+
+from transformers.utils import logging
+
+from sbs_decode.cli import options
+from sbs_decode.cli.job import Job
+from sbs_decode.cli.outputs import JSON_LINES, Output, open_output
+from sbs_decode.cli.progress import progress_bar
+from sbs_decode.cli.records import Record, identity, with_carried_fields
+from sbs_decode.cli.signals import uninterrupted
+from sbs_decode.errors import InputError
+from sbs_decode.jobs.identity import digest
+from sbs_decode.jobs.journal import FORMAT_VERSION
+from sbs_decode.jobs.memory import Halving, free_memory, inputs_that_fit
+from sbs_decode.jobs.processes import Processes, joined_processes
+from sbs_decode.text.loading import model_revision
+from sbs_decode.text.model import TextModel, batches
+from sbs_decode.text.prompts import Prompt
+
+
+def run(args: Namespace, read_job: Callable[[Namespace], Job]) -> None:
+    with joined_processes() as processes:
+        if processes.count > 1 and options.reads_standard_input(args):
+            raise InputError("several processes cannot share standard input: give them a file")
+        job = read_job(args)
+        opened = (
+            open_output(args.output, job.format or JSON_LINES) if processes.is_main else nullcontext(Output())
+        )
+        with opened as output:
+            _decode(args, job, output, processes)
+
+
+def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> None:
+    model = _load_model(args, processes)
+    job.check(model)
+    contents = [each.content for each in job.inputs]
+    prompts = model.encode(contents, max_new_tokens=args.max_new_tokens, **options.prompt_settings(args))
+    drawn_seed = processes.from_main(secrets.randbits(32) if output.seed is None else output.seed)
+    settings = {"seed": drawn_seed, "max_new_tokens": model.output_limit(args.max_new_tokens)}
+    settings |= options.sampling_settings(args)
+    origin = _origin(args, job, model, prompts, settings)
+    processes.check_same(identity(origin))
+
+    def record(line: int, fields: Record) -> Record:
+        content, carried = job.inputs[line - 1]
+        place = {"format_version": FORMAT_VERSION, "line": line, "input": content}
+        return with_carried_fields(place | fields | origin, carried)
+
+    def draw(batch: Sequence[Prompt]) -> list[Record]:
+        samples = model.sample(batch, tokenizer=model.tokenizer, **settings)
+        described = job.describe(samples, samples.texts(model.tokenizer), [prompt.line for prompt in batch])
+        return [record(prompt.line, fields) for prompt, fields in zip(batch, described, strict=True)]
+
+    blank_lines = set(range(1, len(contents) + 1)) - {prompt.line for prompt in prompts}
+    blanks = {line: job.blank and record(line, job.blank) for line in blank_lines}
+    done = set()
+    for earlier in output.begin(identity(origin), blanks):
+        done.add(earlier["line"])
+        job.collect(earlier)
+    done = processes.from_main(done) - blank_lines
+
+    size = processes.from_main(_batch_size(args, model, prompts, processes))
+    # A batch that was stored in part runs whole, so that it rounds as it would have the first time.
+    pending = [
+        batch for batch in batches(prompts, args.k, size) if any(each.line not in done for each in batch)
+    ]
+    with progress_bar(job.label, len(prompts), len(done), processes.is_main) as advance:
+        for _, records in processes.in_rounds(pending, Halving(draw)):
+            records = [each for each in records if each["line"] not in done]
+            with uninterrupted():
+                output.add(records)
+            for each in records:
+                job.collect(each)
+            advance(len(records))
+    if processes.is_main:
+        summary = job.summary()
+        output.finish(summary and summary | origin)
+
+
+def _load_model(args: Namespace, processes: Processes) -> TextModel:
+    logging.disable_progress_bar()
+    device = processes.device(args.device)
+    with processes.one_per_machine_first():
+        model = TextModel.load(args.model, device, args.dtype, args.source_lang, args.target_lang)
+    model.check_stop_strings(args.stop_strings or [])
+    return model
+
+
+def _origin(
+    args: Namespace, job: Job, model: TextModel, prompts: list[Prompt], settings: dict[str, Any]
+) -> Record:
+    """The part of every record that says how to make it again."""
+    languages = {"source_lang": model.languages.source, "target_lang": model.languages.target}
+    dtype = str(model.model.dtype).removeprefix("torch.")
+    settings = settings | options.prompt_settings(args) | {"dtype": dtype} | languages | job.settings
+    return {
+        "model": args.model,
+        "model_revision": model_revision(args.model),
+        "inputs_digest": digest([job.inputs, prompts, job.references]),
+        "settings": {name: value for name, value in settings.items() if value is not None},
+        "versions": {name: version(name) for name in ("sbs-decode", "transformers", "torch")},
+    }
+
+
+def _batch_size(args: Namespace, model: TextModel, prompts: list[Prompt], processes: Processes) -> int | None:
+    """By default, as many inputs as the fullest accelerator has room for, or None on a CPU."""
+    free_bytes = min(processes.gather(free_memory(model.model.device)))
+    if args.batch_size or not free_bytes:
+        return args.batch_size
+    typical = sorted(len(prompt.ids) for prompt in prompts)[len(prompts) * 9 // 10]
+    fitting = inputs_that_fit(
+        model.model, free_bytes, args.k, typical + model.output_limit(args.max_new_tokens)
+    )
+    return min(fitting, math.ceil(len(prompts) / processes.count))

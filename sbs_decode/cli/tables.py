@@ -1,0 +1,72 @@
+"""Records as tables for people."""
+
+import io
+import math
+import re
+from decimal import Decimal
+
+from sbs_decode.cli.records import Record
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_METRICS = {"bleu": "BLEU", "chrf": "chrF", "entropy": "entropy (nats)"}
+_ROW = "{:>5}  {:>23}  {:>23}  {:>23}  {:>7}  {:>7}\n"
+
+ESTIMATES_HEADER = _ROW.format("line", *_METRICS.values(), "covered", "cut off")
+
+
+def samples_table(record: Record, for_file: bool = False) -> str:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    if not (samples := record["samples"]):
+        return ""
+    table = Table(
+        Column("draw", justify="right", style="dim", no_wrap=True),
+        Column("probability", justify="right", style="cyan", no_wrap=True),
+        Column("output", overflow="fold"),
+        box=None,
+        header_style="dim",
+    )
+    first_draws: dict[str, int] = {}
+    for draw, sample in enumerate(samples, 1):
+        output = Text(_visible(sample["text"]))
+        if sample["truncated"]:
+            output.append(" [cut off by --max-new-tokens]", "yellow")
+        if (first := first_draws.setdefault(sample["text"], draw)) != draw:
+            output.append(f" [as {first}, in other tokens]", "dim")
+        table.add_row(str(draw), _probability(sample["log_prob"]), output)
+    title = record["input"] if isinstance(record["input"], str) else record["input"][-1]["content"]
+    covered = sum(math.exp(sample["log_prob"]) for sample in samples)
+    console = Console(file=io.StringIO(), width=120, color_system=None) if for_file else Console()
+    with console.capture() as capture:
+        console.print(Text(f"{record['line']}. {_visible(title)}", "bold"))
+        console.print(table)
+        console.print(Text(f" {covered:.1%} of all probability, seed {record['settings']['seed']}\n", "dim"))
+    return capture.get().encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def estimates_row(record: Record) -> str:
+    def cell(estimate: Record) -> str:
+        low, high = ("inf" if end is None else f"{end:.2f}" for end in estimate["interval"])
+        return f"{estimate['value']:.2f} [{low}, {high}]"
+
+    masses = (f"{record[name]:.1%}" for name in ("covered_mass", "truncated_mass"))
+    row = _ROW.format(record.get("line", "mean"), *(cell(record[name]) for name in _METRICS), *masses)
+    if record["kind"] != "mean":
+        return row
+    settings = record["settings"]
+    return (
+        f"{row}\n{record['level'] * 100:g}% intervals, k={settings['k']}, "
+        f"temperature {settings['temperature']:g}, seed {settings['seed']}\n"
+    ) + "".join(f"{_METRICS[name]}: {signature}\n" for name, signature in record["signatures"].items())
+
+
+def _visible(text: str) -> str:
+    """Spell out line breaks and escape codes, so that they cannot break the table or steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _probability(log_prob: float) -> str:
+    probability = Decimal(log_prob).exp()  # a float would underflow on long outputs
+    return f"{probability:.4f}" if probability >= 0.001 else f"{probability:.1e}"

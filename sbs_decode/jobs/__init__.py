@@ -1,0 +1,1 @@
+"""What a long run over a file needs: several processes, batches that fit, and results that survive."""

@@ -1,0 +1,18 @@
+"""What decides a run's results, so that only the same run adds to them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def differences(
+    first: Mapping[str, Any], second: Mapping[str, Any], wording: str = "{} was {!r} and is now {!r}"
+) -> str:
+    """Each key with two different values, in words. It is empty if there is none."""
+    changed = [key for key in {**first, **second} if first.get(key) != second.get(key)]
+    return "; ".join(wording.format(key, first.get(key), second.get(key)) for key in changed)

@@ -1,0 +1,109 @@
+"""Files of JSON Lines that survive a kill or a full disk at any moment.
+
+Within a format version fields may be added, and none is removed, renamed or given another meaning.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from sbs_decode.errors import InputError
+from sbs_decode.text.files import naming_file
+
+FORMAT_VERSION = 1
+
+_START = b'{"format_version"'
+
+
+def dump(fields: dict[str, Any], **layout: Any) -> str:
+    """Escaping all but ASCII keeps a record on one line for every reader, under every locale."""
+    return json.dumps({"format_version": FORMAT_VERSION} | fields, allow_nan=False, **layout) + "\n"
+
+
+def parse(text: bytes, origin: str, *required: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+        version = fields["format_version"]
+    except (ValueError, KeyError, TypeError):
+        raise _foreign(origin) from None
+    if version != FORMAT_VERSION:
+        raise InputError(f"{origin} has format version {version}, and this release reads {FORMAT_VERSION}")
+    if not fields.keys() >= set(required):
+        raise _foreign(origin)
+    return fields
+
+
+def read(path: Path, key: str, *required: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each record with its offset in the file. A last line that was cut short is none of them.
+
+    No two records may have the same value of `key`.
+    """
+    if not path.exists():
+        return
+    first_lines: dict[Any, int] = {}
+    offset = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            origin = f"line {number} of {path}"
+            if line.endswith(b"\n"):
+                record = parse(line, origin, *required)
+                if (first := first_lines.setdefault(record.get(key), number)) != number:
+                    raise InputError(f"{origin} repeats the result on line {first}: delete one of them")
+                yield offset, record
+            elif not _START.startswith(line[: len(_START)]):
+                raise _foreign(origin)
+            offset += len(line)
+
+
+def drop_cut_line(path: Path) -> None:
+    """Get ready to append to a file that `read` has accepted."""
+    if path.exists():
+        with path.open("r+b") as file:
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+
+def append(path: Path, lines: Iterable[str]) -> None:
+    with naming_file(path):
+        _write(path, "ab", map(str.encode, lines))
+
+
+def replace(path: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file so that it has either its old content or all of the new."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with naming_file(path):
+            _write(draft, "wb", chunks)
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other runs from writing to a file. The system frees the lock when a run is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another run is writing to {path}") from None
+    with lock:
+        yield
+
+
+def _write(path: Path, mode: str, chunks: Iterable[bytes]) -> None:
+    with path.open(mode) as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _foreign(origin: str) -> InputError:
+    return InputError(f"{origin} is damaged, or was not written by sbs-decode")

@@ -1,0 +1,99 @@
+"""The inputs of a run: lines of text, or a field of JSON Lines."""
+
+import json
+import math
+import re
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sbs_decode.errors import InputError
+from sbs_decode.text.files import FilePath, file_name
+
+if TYPE_CHECKING:
+    from sbs_decode.text.prompts import Content
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Input(NamedTuple):
+    content: "Content"
+    """It is empty for a blank line."""
+    fields: dict[str, Any]
+    """The other fields of its record."""
+
+
+def is_valid_text(text: str) -> bool:
+    """Tokenizers reject lone surrogates, which come from undecodable bytes or from half of a JSON escape."""
+    return not _SURROGATE.search(text)
+
+
+def parse_inputs(lines: list[str], path: FilePath, field: str | None, setting: str = "field") -> list[Input]:
+    """The lines of a file as they are, or the `field` of each. `setting` is the caller's name for that."""
+    if field is None:
+        if _is_json(lines):
+            raise InputError(f"{file_name(path)} holds JSON: name the field to read with `{setting}`")
+        return [Input(line, {}) for line in lines]
+    inputs = []
+    for number, line in enumerate(lines, 1):
+        try:
+            inputs.append(_from_record(line, field) if line else Input("", {}))
+        except InputError as error:
+            raise InputError(f"line {number} of {file_name(path)} {error}") from None
+    if not any(each.content for each in inputs):
+        raise InputError(f"the field {field!r} is blank in every line of {file_name(path)}")
+    return inputs
+
+
+def _is_json(lines: list[str]) -> bool:
+    """Whether the first line is a record or a list of them, or the whole file is."""
+    first = next(line.lstrip() for line in lines if line)
+    for text in (first, "\n".join(lines)) if first.startswith(("{", "[")) else ():
+        value = _loads(text)
+        if value and isinstance(value[0] if isinstance(value, list) else value, dict):
+            return True
+    return False
+
+
+def _loads(text: str) -> Any:
+    """The value, or None if it is not JSON. Numbers that JSON lacks, as Python's NaN, become null."""
+
+    def finite(number: str) -> float | None:
+        return float(number) if math.isfinite(float(number)) else None
+
+    try:
+        return json.loads(text, parse_float=finite, parse_constant=finite)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _from_record(line: str, field: str) -> Input:
+    if not isinstance(record := _loads(line), dict):
+        raise InputError("is not a JSON object: JSON Lines hold one whole record on each line")
+    value: Any = record
+    for name in [field] if field in record else field.split("."):
+        if not isinstance(value, dict) or name not in value:
+            raise InputError(
+                f"has no field {field!r}, only {', '.join(map(repr, record)) or 'an empty record'}"
+            )
+        value = value[name]
+    if isinstance(value, str):
+        value = value if value.strip() else ""
+    else:
+        _check_messages(value, field)
+    if not is_valid_text(json.dumps(value, ensure_ascii=False)):
+        raise InputError("holds half of a surrogate pair, which is no character")
+    return Input(value, {name: each for name, each in record.items() if name != field})
+
+
+def _check_messages(value: Any, field: str) -> None:
+    def is_message(each: Any) -> bool:
+        if not isinstance(each, dict) or not isinstance(each.get("role"), str):
+            return False
+        return isinstance(each.get("content"), str) or (each["role"] == "assistant" and "tool_calls" in each)
+
+    if not (isinstance(value, list) and value and all(map(is_message, value))):
+        raise InputError(
+            f"has {json.dumps(value)[:60]} in {field!r}, which must be a text, or a list of messages "
+            "that each have a text as their role and content"
+        )
+    if value[-1]["role"] == "assistant":
+        raise InputError("ends with the assistant's message: remove it, since the model is to write it")
