@@ -4,9 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sbs_decode.core.prefixes import Prefixes as Prefixes
-    from sbs_decode.core.prefixes import SequenceModel as SequenceModel
-    from sbs_decode.core.search import stochastic_beam_search as stochastic_beam_search
+    from sbs_decode.core.layouts import Prefixes as Prefixes
+    from sbs_decode.core.sequence_model import SequenceModel as SequenceModel
     from sbs_decode.estimators.intervals import Estimate as Estimate
     from sbs_decode.estimators.mbr import minimum_bayes_risk as minimum_bayes_risk
     from sbs_decode.estimators.metrics import expected_score as expected_score
@@ -17,13 +16,14 @@ if TYPE_CHECKING:
     from sbs_decode.hf.sampling import sample as sample
     from sbs_decode.hf.scoring import rescore as rescore
     from sbs_decode.samples import Samples as Samples
+    from sbs_decode.strategies.stochastic_beam import stochastic_beam_search as stochastic_beam_search
 
 # Names load on first use, because importing torch and transformers takes seconds.
 _MODULES = {
     "Estimate": "estimators.intervals",
-    "Prefixes": "core.prefixes",
+    "Prefixes": "core.layouts",
     "Samples": "samples",
-    "SequenceModel": "core.prefixes",
+    "SequenceModel": "core.sequence_model",
     "StochasticBeamLogitsProcessor": "hf.processor",
     "expected_score": "estimators.metrics",
     "extend": "hf.extending",
@@ -32,7 +32,7 @@ _MODULES = {
     "optimize": "hf.engine.linear",
     "rescore": "hf.scoring",
     "sample": "hf.sampling",
-    "stochastic_beam_search": "core.search",
+    "stochastic_beam_search": "strategies.stochastic_beam",
 }
 __all__ = list(_MODULES)
 

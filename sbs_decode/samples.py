@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from sbs_decode.core.beam import Draw
 from sbs_decode.core.checks import check_count
-from sbs_decode.core.trail import Trail
+from sbs_decode.core.devices import float64_device
+from sbs_decode.core.history import History
+from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_entropy, group_weights
 from sbs_decode.estimators.weights import UNBOUNDED, Method, Weighting, refuse_own_weights
 from sbs_decode.text.decoding import TextDecoder
+
+
+def _per(kind: Literal["token", "row", "flat row", "input", "sample"]) -> Any:
+    """A field with one entry per `kind`. Selecting and joining samples go by this alone."""
+    return dataclasses.field(default=None, metadata={"per": kind})
 
 
 @dataclass
@@ -31,54 +40,95 @@ class Samples(ModelOutput):
 
     sequences: Tensor
     """`[B * k, L]`, as `generate` lays them out."""
-    sequences_scores: Tensor = None  # type: ignore[assignment]
+    sequences_scores: Tensor = _per("flat row")
     """`[B * k]`: `log_probs`, flat."""
-    tokens: Tensor = None  # type: ignore[assignment]
+    tokens: Tensor = _per("token")
     """`[B, k, T]`: the generated part, padded."""
-    token_log_probs: Tensor = None  # type: ignore[assignment]
+    token_log_probs: Tensor = _per("token")
     """`[B, k, T]`, with 0 for padding."""
-    token_entropies: Tensor = None  # type: ignore[assignment]
+    token_entropies: Tensor = _per("token")
     """`[B, k, T]`: the entropy of the distribution that each token was drawn from, with 0 for padding."""
-    lengths: Tensor = None  # type: ignore[assignment]
+    lengths: Tensor = _per("row")
     """`[B, k]`: the number of generated tokens, the EOS included."""
-    log_probs: Tensor = None  # type: ignore[assignment]
+    log_probs: Tensor = _per("row")
     """`[B, k]` float64, under the distribution that was sampled."""
-    valid: Tensor = None  # type: ignore[assignment]
+    valid: Tensor = _per("row")
     """`[B, k]`: False for fillers."""
-    truncated: Tensor = None  # type: ignore[assignment]
+    truncated: Tensor = _per("row")
     """`[B, k]`: ended by the length limit."""
-    gumbels: Tensor | None = None
+    gumbels: Tensor | None = _per("row")
     """`[B, k]` float64: the perturbed log-probabilities, descending."""
-    threshold: Tensor | None = None
+    threshold: Tensor | None = _per("input")
     """`[B]` float64: κ, the (k+1)-th largest Gumbel, or -inf when nothing is left."""
-    log_unsampled_mass: Tensor | None = None
+    log_unsampled_mass: Tensor | None = _per("input")
     """`[B]` float64: the log of the total probability of the sequences that were not drawn."""
-    log_weights: Tensor | None = None
+    log_weights: Tensor | None = _per("row")
     """`[B, k]` float64: set in place of the last three by strategies that weight their own draws."""
-    trail: Trail | None = None
-    """The search's own record, from which `extend` goes on."""
-    settings: dict[str, Any] = None  # type: ignore[assignment]
+    trail: Trace | None = _per("input")
+    """The search trace, from which `extend` goes on."""
+    settings: dict[str, Any] = _per("sample")
     """The strategy, the seed and the generation settings in force."""
-    inputs_digest: str | None = None
-    """By which `extend` knows the inputs again."""
+    inputs_digest: Tensor | None = _per("input")
+    """`[B]`: a hash of each input, with which `extend` checks that it is given the same ones."""
+
+    @classmethod
+    def from_history(cls, history: History, **fields: Any) -> Samples:
+        """The sequences that a search found, with the `fields` that its strategy adds."""
+        tokens, token_log_probs, token_entropies, lengths = history.sequences()
+        return cls._laid_out(
+            tokens=tokens,
+            token_log_probs=token_log_probs,
+            token_entropies=token_entropies,
+            lengths=lengths,
+            log_probs=history.beam.log_probs,
+            valid=history.beam.log_probs > -math.inf,
+            truncated=history.truncated,
+            settings={},
+            **fields,
+        )
 
     @classmethod
     def from_draw(
         cls,
-        draw: Draw,
+        draw: Samples,
         prompts: Tensor | None = None,
         pad_token_id: int = 0,
         settings: dict[str, Any] | None = None,
     ) -> Samples:
-        """Wrap the result of a search, putting `prompts` `[B, P]` in front of its sequences."""
-        _, k, longest = draw.tokens.shape
-        is_padding = torch.arange(longest, device=draw.lengths.device) >= draw.lengths[..., None]
-        tokens = draw.tokens.masked_fill(is_padding, pad_token_id)
-        sequences = tokens.flatten(0, 1)
-        if prompts is not None:
-            sequences = torch.cat([prompts.repeat_interleave(k, 0), sequences.to(prompts.device)], 1)
-        fields: dict[str, Any] = vars(draw) | {"tokens": tokens, "settings": settings or {}}
-        return cls(sequences=sequences, sequences_scores=draw.log_probs.flatten(), **fields)
+        """A copy of the result of a search, with `prompts` `[B, P]` in front of its sequences."""
+        settings = (draw.settings | (settings or {})) | (
+            {"pad_token_id": pad_token_id} if pad_token_id else {}
+        )
+        # Copies made outside inference mode can take part in autograd.
+        fields = draw._map(Tensor.clone, "token", "row", "input")
+        return cls._laid_out(prompts, settings=settings, **fields)
+
+    @property
+    def prompts(self) -> Tensor:
+        """`[B, P]`: the part of `sequences` in front of the generated tokens."""
+        _, k, longest = self.tokens.shape
+        return self.sequences[::k, : self.sequences.shape[1] - longest]
+
+    def take(self, rows: Tensor) -> Samples:
+        """The rows `[B, m]` of each input. They are no sample as they stand, and have no threshold."""
+        inputs = torch.arange(len(rows), device=rows.device)[:, None]
+        return self._with_rows(self._map(lambda field: field[inputs, rows], "token", "row"))
+
+    def followed_by(self, more: Samples) -> Samples:
+        """The rows of both, input by input. As for `take`, the result has no threshold."""
+        return self._with_rows(_joined([self, more], 1, "token", "row"))
+
+    def select(self, inputs: Any) -> Samples:
+        """The samples of some inputs, given by an index, a list of indices, a slice or a mask."""
+        index = torch.arange(len(self.valid))[inputs.cpu() if torch.is_tensor(inputs) else inputs].reshape(-1)
+        fields = self._map(lambda field: field[index], "token", "row", "input")
+        return self._laid_out(self.prompts[index], settings=dict(self.settings), **fields)
+
+    def to(self, device: torch.device | str) -> Samples:
+        """The sample on another device."""
+        state = float64_device(torch.device(device))
+        fields = self._map(lambda field: field.to(state), "token", "row", "input")
+        return self._laid_out(self.prompts.to(device), settings=dict(self.settings), **fields)
 
     def weights(self, method: Method | None = None, *, target: Any = None) -> Tensor:
         """`[B, k]` float64: Σ weight·f estimates the expectation of f. Arguments are as for `estimate`."""
@@ -147,22 +197,13 @@ class Samples(ModelOutput):
         if self.gumbels is None or self.threshold is None or self.log_unsampled_mass is None:
             raise refuse_own_weights("`head`")
         check_count("count", count)
-        batch_size, k, longest = self.tokens.shape
+        batch_size, k = self.valid.shape
         if count > k:
             raise InputError(f"cannot take {count} rows from a sample of {k}")
-        length = int(self.lengths[:, :count].max())
-        width = self.sequences.shape[1] - longest + length
-        per_token = ("tokens", "token_log_probs", "token_entropies")
-        per_row = ("lengths", "log_probs", "valid", "truncated", "gumbels")
-        return Samples(
-            sequences=self.sequences.unflatten(0, (batch_size, k))[:, :count, :width].flatten(0, 1),
-            sequences_scores=self.log_probs[:, :count].flatten(),
-            **{name: self[name][:, :count, :length] for name in per_token},
-            **{name: self[name][:, :count] for name in per_row},
+        return replace(
+            self.take(torch.arange(count, device=self.valid.device).expand(batch_size, -1)),
             threshold=self.gumbels[:, count] if count < k else self.threshold,
             log_unsampled_mass=self.log_unsampled_mass.logaddexp(self.log_probs[:, count:].logsumexp(1)),
-            settings=dict(self.settings),
-            inputs_digest=self.inputs_digest,
         )
 
     def texts(self, tokenizer: Any) -> list[list[str]]:
@@ -170,8 +211,7 @@ class Samples(ModelOutput):
 
         BOS, EOS, padding and language tags are dropped. Other special tokens, such as item ids, are kept.
         """
-        _, k, longest = self.tokens.shape
-        prompts = self.sequences[::k, : self.sequences.shape[1] - longest].tolist()
+        prompts = self.prompts.tolist()
         decoder = TextDecoder(tokenizer, self.settings)
         texts = {prompt: decoder.after(prompt) for prompt in set(map(tuple, prompts))}
         inputs = zip(map(tuple, prompts), self.tokens.tolist(), self.lengths.tolist(), strict=True)
@@ -179,3 +219,48 @@ class Samples(ModelOutput):
             [texts[prompt](tuple(ids[:length])) for ids, length in zip(rows, lengths, strict=True)]
             for prompt, rows, lengths in inputs
         ]
+
+    def _map(self, function: Callable[[Tensor], Tensor], *kinds: str) -> dict[str, Any]:
+        """`function` of each field that is set and has one entry per one of `kinds`."""
+        values = {name: self[name] for name in _names(kinds) if name in self}
+        return {
+            name: Trace(*map(function, value)) if isinstance(value, Trace) else function(value)
+            for name, value in values.items()
+        }
+
+    def _with_rows(self, fields: dict[str, Any]) -> Samples:
+        return self._laid_out(
+            self.prompts, settings=dict(self.settings), inputs_digest=self.inputs_digest, **fields
+        )
+
+    @classmethod
+    def _laid_out(cls, prompts: Tensor | None = None, **fields: Any) -> Samples:
+        """Cut the fields to the longest row, pad the tokens, and derive the two flat fields."""
+        lengths = fields["lengths"]
+        longest = int(lengths.max()) if lengths.numel() else 0
+        fields |= {name: fields[name][..., :longest] for name in _names(["token"]) if name in fields}
+        is_padding = torch.arange(longest, device=lengths.device) >= lengths[..., None]
+        fields["tokens"] = fields["tokens"].masked_fill(
+            is_padding, fields["settings"].get("pad_token_id") or 0
+        )
+        sequences = fields["tokens"].flatten(0, 1)
+        if prompts is not None:
+            sequences = torch.cat(
+                [prompts.repeat_interleave(lengths.shape[1], 0), sequences.to(prompts.device)], 1
+            )
+        return cls(sequences, fields["log_probs"].flatten(), **fields)
+
+
+def _names(kinds: Collection[str]) -> list[str]:
+    return [each.name for each in dataclasses.fields(Samples) if each.metadata.get("per") in kinds]
+
+
+def _joined(parts: Sequence[Samples], dim: int, *kinds: str) -> dict[str, Any]:
+    """The fields of these kinds that all parts have, concatenated along `dim`."""
+    longest, per_token = max(part.tokens.shape[2] for part in parts), _names(["token"])
+
+    def padded(name: str, part: Samples) -> Tensor:
+        return F.pad(part[name], (0, longest - part.tokens.shape[2])) if name in per_token else part[name]
+
+    names = [name for name in _names(kinds) if all(name in part for part in parts)]
+    return {name: torch.cat([padded(name, part) for part in parts], dim) for name in names}

@@ -1,19 +1,21 @@
 """Time the selection step against the textbook one, and see how time and memory grow with the work."""
 
 import copy
+import time
+from dataclasses import replace
 from functools import partial
-from statistics import median
+from itertools import pairwise
+from statistics import mean, median
 
 import measuring
 import torch
 from measuring import SMOLLM, T5, measure, print_table, seconds
 
 import sbs_decode
-from sbs_decode.core.beam import Beam
-from sbs_decode.core.gumbel import condition_on_maximum
+from sbs_decode.core.gumbel import Nodes, condition_on_maximum
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.search import LargestGumbels
-from sbs_decode.core.vocabulary import NextTokens
+from sbs_decode.core.search import select
+from sbs_decode.core.vocabulary import Blocks, NextTokens
 
 
 def random_model(batch_size, vocab_size, length, device):
@@ -35,8 +37,9 @@ def textbook_step(logits, nodes):
     return gumbels.flatten(1).topk(nodes.gumbels.shape[1])
 
 
-def two_level_step(logits, beam, rule):
-    return copy.copy(rule)(beam, NextTokens(logits))
+def two_level_step(logits, nodes, rows, blocks):
+    next_tokens = NextTokens(logits, rows, blocks=blocks)
+    return select(nodes, next_tokens), next_tokens.predictions()
 
 
 def warm_seconds(call, device):
@@ -45,7 +48,7 @@ def warm_seconds(call, device):
 
 
 def selection(args):
-    rows = []
+    table = []
     for batch_size, k, vocab_size in [
         (1, 10, 32128),
         (8, 10, 32128),
@@ -53,15 +56,18 @@ def selection(args):
         (1, 16, 49152),
         (1, 64, 151936),
     ]:
-        beam = Beam.start(random_model(batch_size, vocab_size, 2, args.device), k)
-        rule, first = LargestGumbels(root_keys(0, batch_size).to(args.device), k), beam.next_tokens()
-        beam = beam.grow(rule(beam, first), first)
-        logits = beam.next_tokens().logits
-        steps = partial(textbook_step, logits, rule.nodes), partial(two_level_step, logits, beam, rule)
+        rows = torch.arange(batch_size * k, device=args.device).view(batch_size, k)
+        logits, blocks = (
+            3 * torch.randn(batch_size * k, vocab_size, device=args.device),
+            Blocks(vocab_size, args.device),
+        )
+        roots = Nodes.roots(root_keys(0, batch_size).to(args.device), k)
+        nodes = select(roots, NextTokens(logits, rows, blocks=blocks)).nodes
+        steps = partial(textbook_step, logits, nodes), partial(two_level_step, logits, nodes, rows, blocks)
         with torch.inference_mode():
             rounds = [[warm_seconds(step, args.device) for step in steps] for _ in range(5)]
         textbook, ours = (1000 * median(each) for each in zip(*rounds, strict=True))
-        rows.append(
+        table.append(
             [
                 f"{batch_size}, {k}, {vocab_size:,}",
                 f"{textbook:.1f}",
@@ -69,7 +75,21 @@ def selection(args):
                 f"{textbook / ours:.1f}x",
             ]
         )
-    print_table(["Inputs, k, V", "textbook ms", "two-level ms", "ratio"], rows)
+    print_table(["Inputs, k, V", "textbook ms", "two-level ms", "ratio"], table)
+
+
+def step_cost(args):
+    """The search's own time between two calls of a model that costs next to nothing."""
+    model, times = random_model(8, 100, 3100, args.device), []
+
+    def step(prefixes):
+        times.append(time.perf_counter())
+        return model.step(prefixes)
+
+    sbs_decode.stochastic_beam_search(replace(model, step=step), 16, seed=0)
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    costs = [f"{1000 * mean(gaps[token - 20 : token + 20]):.2f}" for token in (30, 300, 3000)]
+    print_table(["128 rows, ms per step at token", "30", "300", "3,000"], [["", *costs]])
 
 
 def growth(args):
@@ -117,7 +137,7 @@ def memory(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (selection, growth, memory)}
+    parts = {part.__name__: part for part in (selection, step_cost, growth, memory)}
     parser = measuring.parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()

@@ -1,7 +1,8 @@
-"""Sample from a tiny random model of every causal and sequence-to-sequence architecture, and check it.
+"""Check `sample`, `rescore`, its gradient and `extend` on a tiny random model of every architecture.
 
 Run from a checkout, on Linux: python scripts/sweep_architectures.py [MODEL_TYPE ...]
-The exit status is 1 if any architecture gives wrong scores, or fails where stock beam search runs.
+The exit status is 1 if any architecture is wrong or fails. Only the library's own `UnsupportedError`
+counts as a refusal.
 """
 
 import argparse
@@ -9,132 +10,163 @@ import contextlib
 import multiprocessing
 import resource
 import sys
-import traceback
 import warnings
 from collections import Counter
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.models.auto import modeling_auto
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests",)]
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
+import architecture_checks as checks
+from tiny_media_models import UNUSED_TOKENS, tiny_media_model
 from tiny_models import random_prompts, tiny_model
-from toys import assert_rescores, drawn, padded_batch
+from toys import assert_rescores, padded_batch
 
-from sbs_decode import Samples, optimize, sample
+from sbs_decode import optimize, sample
+from sbs_decode.errors import UnsupportedError
 from sbs_decode.hf.engine import linear
 
 FAMILIES = {
-    "causal": (AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
-    "seq2seq": (AutoModelForSeq2SeqLM, modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    "causal": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "seq2seq": ("AutoModelForSeq2SeqLM", modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    "image": ("AutoModelForImageTextToText", modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+    "speech": ("AutoModelForSpeechSeq2Seq", modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES),
 }
-PROMPT_LENGTHS = [(2, 7), (66, 70), (5,)]
-SETTINGS = {"max_new_tokens": 6}
-TOLERANCE = 1e-3
-CPU_SECONDS, MEMORY_BYTES = 20, 6 * 2**30
+SETTINGS = {"k": 3, "seed": 0, "max_new_tokens": 6}
+CPU_SECONDS, MEMORY_BYTES = 40, 6 * 2**30
 
 RIGHT, AS_STOCK, REFUSED = "right", "as stock sampling", "refused"
-WRONG, FAILED, NO_STOCK, NOT_BUILT = "WRONG", "FAILED", "stock beam search fails", "not built"
+WRONG, FAILED, NOT_BUILT = "WRONG", "FAILED", "not built"
 
 
-def judge(model_type: str, family: str) -> tuple[str, str]:
-    """A verdict and its detail."""
+class Finding(NamedTuple):
+    verdict: str
+    uses_tree: bool = False
+    detail: str = ""
+
+
+def judge(model_type: str, family: str) -> Finding:
+    auto_class = getattr(transformers, FAMILIES[family][0])
     try:
-        model = tiny_model(model_type, FAMILIES[family][0])
-        model.generate(**padded_batch(model, random_prompts(5)), max_new_tokens=2)
+        if family in ("image", "speech"):
+            check, built = check_media, tiny_media_model(model_type, auto_class)
+        else:
+            model = tiny_model(model_type, auto_class)
+            model.generate(**padded_batch(model, random_prompts(5)), max_new_tokens=2)
+            check, built = check_text, (model,)
     except Exception as error:
-        return NOT_BUILT, repr(error)
-    verdicts = [judge_batch(model, random_prompts(*lengths)) for lengths in PROMPT_LENGTHS]
-    linear._MIN_WEIGHTS = 0  # so that even these layers take the optimised path
-    verdicts.append(judge_batch(optimize(model), random_prompts(2, 7)))
-    verdict, detail = max(verdicts, key=lambda each: [RIGHT, AS_STOCK, REFUSED, FAILED, WRONG].index(each[0]))
+        return Finding(NOT_BUILT, detail=repr(error))
     try:
-        model.generate(**padded_batch(model, random_prompts(2, 7)), num_beams=3, **SETTINGS)
-    except Exception:
-        return (verdict if verdict == WRONG else f"{NO_STOCK}; ours {verdict}"), detail
-    return verdict, detail
-
-
-def judge_batch(model: Any, prompts: list[list[int]]) -> tuple[str, str]:
-    try:
-        samples = sample(model, **padded_batch(model, prompts), k=3, seed=0, **SETTINGS)
+        with checks.preferring("tree"):
+            return check(*built)
+    except AssertionError as error:
+        return Finding(WRONG, detail=str(error))
     except Exception as error:
-        is_ours = "sbs_decode" in Path(_raised_in(error)).parts
-        is_refusal = is_ours and isinstance(error, ValueError | NotImplementedError)
-        return REFUSED if is_refusal else FAILED, repr(error)
+        return Finding(REFUSED if isinstance(error, UnsupportedError) else FAILED, detail=repr(error))
+
+
+def check_text(model) -> Finding:
+    prompts = random_prompts(2, 3)  # short enough for the tree to take sliding windows
+    inputs = padded_batch(model, prompts)
+    uses_tree = checks.decoder_of(model, padded_batch(model, prompts[1:])) == "TreeDecoder"
+    is_plain = scores_are_plain(model, prompts) & scores_are_plain(model, random_prompts(66, 70))
+
+    # The other decoder, on layers that take the optimised path however small they are.
+    with checks.preferring("rows"), mock.patch.object(linear, "_MIN_WEIGHTS", 0):
+        for lengths in [(2, 7), (66, 70), (5,)]:
+            is_plain &= scores_are_plain(optimize(model), random_prompts(*lengths))
+
+    samples = sample(model, **inputs, **SETTINGS)
+    checks.assert_any_depths_agree(model, inputs, samples)
+    checks.assert_extends(model, inputs, samples)
+    plain_total = (lambda: checks.plain_text_total(model, prompts, samples)) if is_plain else None
+    checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
+    return Finding(RIGHT if is_plain else AS_STOCK, uses_tree)
+
+
+def scores_are_plain(model, prompts) -> bool:
+    """True if they equal a cache-free pass. Otherwise they must equal the model's own cached decoding."""
+    samples = sample(model, **padded_batch(model, prompts), **SETTINGS)
     try:
-        assert_rescores(model, prompts, samples, tolerance=TOLERANCE)
-    except Exception as error:
-        # Some models' own cached decoding disagrees with their cache-free pass, or they have no such pass.
-        gap = gap_to_stock_sampling(model, prompts, samples)
-        return AS_STOCK if gap < TOLERANCE else WRONG, f"{len(prompts[0])} tokens, gap {gap:.1g}: {error}"
-    return RIGHT, ""
+        assert_rescores(model, prompts, samples, tolerance=checks.TOLERANCE)
+    except Exception as error:  # some models have no such pass
+        for index, prompt in enumerate(prompts):
+            gap = checks.gap_to_stock_sampling(model, padded_batch(model, [prompt]), samples.select(index))
+            if not gap < checks.TOLERANCE:
+                raise AssertionError(f"{len(prompt)} tokens, gap {gap:.1g}: {error}") from error
+        return False
+    return True
 
 
-def gap_to_stock_sampling(model: Any, prompts: list[list[int]], samples: Samples) -> float:
-    """The largest difference from the log-probability that stock `generate` gives each sequence alone."""
-    gaps = []
-    for prompt, sequences, log_probs in zip(prompts, drawn(samples), samples.log_probs, strict=True):
-        for tokens, log_prob in zip(sequences, log_probs, strict=True):
-            forced = iter(tokens)
-            output = model.generate(
-                **padded_batch(model, [prompt]),
-                prefix_allowed_tokens_fn=lambda *_, forced=forced: [next(forced)],
-                max_new_tokens=len(tokens),
-                output_logits=True,
-                return_dict_in_generate=True,
-            )
-            steps = torch.cat(output.logits).log_softmax(-1)
-            gaps.append(abs(float(steps[range(len(tokens)), list(tokens)].sum() - log_prob)))
-    return max(gaps)
+def check_media(model, inputs) -> Finding:
+    settings = {"suppress_tokens": UNUSED_TOKENS}
+    samples = sample(model, **inputs, **SETTINGS, **settings)
+    try:
+        with torch.no_grad():
+            is_plain = (
+                checks.plain_media_log_probs(model, inputs, samples) - samples.log_probs
+            ).abs().max() < checks.TOLERANCE
+    except Exception:  # some models build their prompt inside `generate`
+        is_plain = False
+    if not is_plain:
+        gap = checks.gap_to_stock_sampling(model, inputs, samples)
+        assert gap < checks.TOLERANCE, f"gap {gap:.1g} to stock sampling"
+    checks.assert_any_depths_agree(model, inputs, samples, **settings)
+    checks.assert_extends(model, inputs, samples, **settings)
+    plain_total = (lambda: checks.plain_media_log_probs(model, inputs, samples).sum()) if is_plain else None
+    checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
+    return Finding(
+        RIGHT if is_plain else AS_STOCK, checks.decoder_of(model, inputs, **settings) == "TreeDecoder"
+    )
 
 
-def _raised_in(error: Exception) -> str:
-    return traceback.extract_tb(error.__traceback__)[-1].filename
-
-
-def judge_apart(model_type: str, family: str) -> tuple[str, str]:
+def judge_apart(model_type: str, family: str) -> Finding:
     """Judge in a child process, since an architecture that did not shrink could use up the machine."""
 
     def run(results: Connection) -> None:
         resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
         with contextlib.redirect_stdout(None):  # Reformer prints
-            verdict, detail = judge(model_type, family)
-        results.send((verdict, detail[:200]))
+            finding = judge(model_type, family)
+        results.send(finding._replace(detail=" ".join(finding.detail.split())[:200]))
 
     reader, writer = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=run, args=(writer,))
     child.start()
     child.join()
-    return reader.recv() if reader.poll() else (FAILED, f"exit status {child.exitcode}")
+    return reader.recv() if reader.poll() else Finding(FAILED, detail=f"exit status {child.exitcode}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*", help="default: all")
-    chosen = parser.parse_args().model_types
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    args = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    judge_batch(tiny_model("llama"), [[3]])  # so that the children inherit what all of them import
+    scores_are_plain(tiny_model("llama"), [[3]])  # so that the children inherit what all of them import
 
-    counts: Counter[str] = Counter()
-    for family, (_, model_types) in FAMILIES.items():
-        for model_type in model_types:
-            if model_type in chosen or not chosen:
-                verdict, detail = judge_apart(model_type, family)
-                counts[verdict] += 1
-                print(f"{family:8}{model_type:28}{verdict:20} {' '.join(detail.split())}", flush=True)
-    print(f"\ntransformers {transformers.__version__}: {counts.total()} architectures")
-    for verdict, count in counts.most_common():
-        print(f"{count:5} {verdict}")
-    return int(bool(counts[WRONG] or counts[FAILED]))
+    counts = {family: Counter() for family in args.families}
+    for family in args.families:
+        for model_type in FAMILIES[family][1]:
+            if model_type in args.model_types or not args.model_types:
+                verdict, uses_tree, detail = judge_apart(model_type, family)
+                counts[family].update({verdict: 1, "use the tree": uses_tree})
+                print(
+                    f"{family:8}{model_type:30}{verdict:19}{'tree' if uses_tree else '':5}{detail}",
+                    flush=True,
+                )
+    print(f"\ntransformers {transformers.__version__}")
+    for family, found in counts.items():
+        print(f"{family:8}" + ", ".join(f"{count} {name}" for name, count in found.most_common()))
+    return int(any(found[WRONG] or found[FAILED] for found in counts.values()))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,7 @@
 import inspect
 
 import torch
-import torch.nn.functional as F
-from toys import EOS, drawn
+from toys import EOS
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
 VOCAB_SIZE = 48
@@ -149,25 +148,3 @@ def _one_layer_of_each_kind(per_layer_settings):
 def random_prompts(*lengths):
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(3, VOCAB_SIZE - 8, (length,), generator=generator).tolist() for length in lengths]
-
-
-@torch.no_grad()
-def assert_rescores_with(model, inputs, samples, suppressed=(), tolerance=1e-3):
-    """`log_probs` equal a cache-free pass over the whole batch, for inputs that are more than token ids."""
-    _, k, longest = samples.tokens.shape
-    assert all(len(set(sequences)) == k for sequences in drawn(samples))
-    for place in range(k):
-        tokens, sequences = samples.tokens[:, place], samples.sequences[place::k]
-        if model.config.is_encoder_decoder:
-            whole = {"decoder_input_ids": sequences}
-        else:
-            fills = {"attention_mask": 1, "mm_token_type_ids": 0}
-            whole = {
-                name: F.pad(inputs[name], (0, longest), value=fills[name]) for name in fills & inputs.keys()
-            }
-            whole["input_ids"] = sequences
-        logits = model(**inputs | whole, use_cache=False).logits[:, -longest - 1 : -1]
-        logits[..., list(suppressed)] = -torch.inf
-        steps = logits.log_softmax(-1).gather(2, tokens[..., None])[..., 0]
-        expected = steps.masked_fill(torch.arange(longest) >= samples.lengths[:, place, None], 0).sum(1)
-        assert torch.allclose(samples.log_probs[:, place].float(), expected, rtol=0, atol=tolerance)

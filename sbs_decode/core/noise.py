@@ -4,8 +4,10 @@ A key depends only on the seed and the path to the node. A sample therefore does
 batch, on k, or on the order in which nodes are visited.
 """
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ def _signed(value: int) -> int:
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _INCREMENT = _signed(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
+_HALF_STEP = torch.tensor(2.0**-53, dtype=torch.float64, device="cpu")
 
 
 def _top_bits(keys: Tensor, dropped: int) -> Tensor:
@@ -31,7 +34,15 @@ def _top_bits(keys: Tensor, dropped: int) -> Tensor:
 
 def child_keys(keys: Tensor, children: Tensor) -> Tensor:
     """The key of child number `children` of each node. The two int64 tensors broadcast."""
-    mixed = keys + (children + 1) * _INCREMENT
+    return _mix(keys + (children + 1) * _INCREMENT)
+
+
+def first_child_keys(keys: Tensor, count: int) -> Tensor:
+    """`[..., count]`: `child_keys` for children 0 to `count` - 1, in fewer operations."""
+    return _mix(keys[..., None].add(torch.arange(1, count + 1, device=keys.device), alpha=_INCREMENT))
+
+
+def _mix(mixed: Tensor) -> Tensor:
     for shift, multiplier in _ROUNDS:
         mixed.bitwise_xor_(_top_bits(mixed, shift)).mul_(multiplier)
     return mixed.bitwise_xor_(_top_bits(mixed, 31))
@@ -39,7 +50,7 @@ def child_keys(keys: Tensor, children: Tensor) -> Tensor:
 
 def uniform(keys: Tensor) -> Tensor:
     """One float64 per key, uniform on the open interval (0, 1)."""
-    return _top_bits(keys, 12).double().add_(0.5).mul_(2.0**-52)
+    return torch.add(_HALF_STEP, _top_bits(keys, 12), alpha=2.0**-52)
 
 
 def resolve_seed(seed: Seed) -> int | list[int]:
@@ -53,14 +64,26 @@ def resolve_seed(seed: Seed) -> int | list[int]:
         raise InputTypeError(f"seed must be an integer or one integer per input, got {seed!r}") from None
 
 
-def root_keys(seed: Seed, batch_size: int, repeats: int = 1) -> Tensor:
-    """One key per search, `[batch_size * repeats]`, with the repeats of an input side by side."""
+def root_keys(seed: Seed, batch_size: int, repeats: int = 1, digests: Sequence[int] | None = None) -> Tensor:
+    """`[batch_size, repeats]`: one key per search.
+
+    Under one integer seed, an input's keys depend on its 64-bit digest, and on how many equal inputs stand
+    before it. Different inputs then get independent noise even if they come in separate calls.
+    """
     seed = resolve_seed(seed)
-    if isinstance(seed, int):
-        seeds, streams = [seed], batch_size * repeats
-    elif len(seed) == batch_size:
-        seeds, streams = seed, repeats
-    else:
-        raise InputError(f"got {len(seed)} seeds for {batch_size} inputs: pass one integer, or one per input")
-    scrambled = child_keys(torch.tensor([_signed(value) for value in seeds]), torch.tensor(0))
-    return child_keys(scrambled[:, None], torch.arange(streams)).flatten()
+    if not isinstance(seed, int):
+        if len(seed) != batch_size:
+            raise InputError(
+                f"got {len(seed)} seeds for {batch_size} inputs: pass one integer, or one per input"
+            )
+        return first_child_keys(_scrambled(seed), repeats)
+    if digests is None:
+        return first_child_keys(_scrambled([seed]), batch_size * repeats).view(batch_size, repeats)
+    counters: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+    copies_before = torch.tensor([next(counters[digest]) for digest in digests])
+    keys = child_keys(_scrambled([seed]), torch.tensor(digests))
+    return child_keys(keys[:, None], copies_before[:, None] * repeats + torch.arange(repeats))
+
+
+def _scrambled(seeds: Sequence[int]) -> Tensor:
+    return first_child_keys(torch.tensor([_signed(seed) for seed in seeds]), 1)[:, 0]

@@ -6,73 +6,67 @@ A prefix's G is the largest G below it, so beam search on G finds those k exactl
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import Beam, Choice, Draw
+from sbs_decode.core.engine import Engine
 from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.prefixes import SequenceModel
+from sbs_decode.core.history import History
+from sbs_decode.core.step import Policy, Pruned, Step
 from sbs_decode.core.vocabulary import NextTokens
 
-Rule = Callable[[Beam, NextTokens], Choice]
+Split = Callable[[Nodes, Tensor], Nodes]
 
 
-def search(beam: Beam, rule: Rule) -> Draw:
-    """Grow the beam to the end, letting `rule` choose the survivors of each step."""
-    while beam.can_grow:
-        next_tokens = beam.next_tokens()
-        beam = beam.grow(rule(beam, next_tokens), next_tokens)
-        del next_tokens  # or two steps' logits would be alive at once
-    return beam.finish()
+def select(
+    beam: Nodes,
+    next_tokens: NextTokens,
+    k: int | None = None,
+    splits: tuple[Split, Split] = (Nodes.split, Nodes.split),
+) -> Step:
+    """The k children of the beam that have the largest G. By default k is the width of the beam.
+
+    The vocabulary has two levels, so the step descends twice: to the k best blocks of tokens, and then to
+    the k best tokens in them. Other `splits` put another score in the place of G.
+    """
+    k = k or beam.keys.shape[1]
+    all_blocks = splits[0](beam, next_tokens.block_log_probs(next_tokens.rows))
+    blocks, index, pruned_blocks = _keep_largest(all_blocks, k)
+    parents, block_ids = index // all_blocks.keys.shape[2], index % all_blocks.keys.shape[2]
+
+    tokens, token_log_probs = next_tokens.within(next_tokens.rows.gather(1, parents), block_ids)
+    survivors, index, pruned_tokens = _keep_largest(splits[1](blocks, token_log_probs), k)
+    return Step(
+        survivors,
+        parents.gather(1, index // tokens.shape[2]),
+        tokens.flatten(1).gather(1, index),
+        pruned=(Pruned(*pruned_blocks), Pruned(*pruned_tokens, parents)),
+    )
 
 
-class LargestGumbels:
-    """The rule of stochastic beam search: keep the k nodes with the largest G."""
-
-    def __init__(self, keys: Tensor, k: int) -> None:
-        self.nodes = Nodes.roots(keys, k)
-        self.threshold = torch.full_like(self.nodes.gumbels[:, 0], -math.inf)
-        self.log_pruned_mass = self.threshold.clone()
-
-    def __call__(self, beam: Beam, next_tokens: NextTokens) -> Choice:
-        """Descend twice: to the k best blocks of the vocabulary, then to the k best tokens in them."""
-        parents, blocks, block_log_probs = self.descend(next_tokens.block_log_probs(beam.rows))
-        within_blocks = next_tokens.log_probs_within(beam.rows.gather(1, parents), blocks)
-        kept, offsets, log_probs = self.descend(within_blocks)
-        tokens = blocks.gather(1, kept) * next_tokens.block_size + offsets
-        return Choice(parents.gather(1, kept), tokens, block_log_probs.gather(1, kept) + log_probs)
-
-    def descend(self, child_log_probs: Tensor) -> Choice:
-        """Replace the k nodes by the best k of their children `[B, k, n]`."""
-        _, k, n = child_log_probs.shape
-        children = self.split(child_log_probs)
-        best = children.gumbels.flatten(1).topk(k).indices
-        self.prune(children.without(best).merged())
-        self.nodes = children.gather(best)
-        return Choice(best // n, best % n, child_log_probs.flatten(1).gather(1, best))
-
-    def split(self, child_log_probs: Tensor) -> Nodes:
-        return self.nodes.split(child_log_probs)
-
-    def prune(self, nodes: Nodes) -> None:
-        """What is pruned never returns, so κ and the unsampled mass are collected on the way."""
-        self.threshold = torch.maximum(self.threshold, nodes.gumbels.amax(1))
-        self.log_pruned_mass = torch.logaddexp(self.log_pruned_mass, nodes.log_probs.logsumexp(1))
-
-    def run(self, beam: Beam) -> Draw:
-        draw = search(beam, self)
-        return replace(
-            draw,
-            gumbels=self.nodes.gumbels,
-            threshold=self.threshold,
-            log_unsampled_mass=self.log_pruned_mass,
-        )
+def search(
+    engine: Engine, beam: Nodes, policy: Policy = select, observe: Callable[[Step], None] | None = None
+) -> History:
+    """Grow the beam from its roots to the end, letting `policy` select the survivors of each step."""
+    engine.start(*beam.keys.shape)
+    history = History(engine, beam)
+    for depth in range(1, engine.max_length + 1):
+        step, predictions = engine.run(policy, beam)
+        history.append(step, predictions)
+        if observe:
+            observe(step)
+        beam = step.nodes
+        if depth % engine.steps_per_check == 0 and engine.is_done():
+            break
+    return history.finish(engine.active)
 
 
-def stochastic_beam_search(model: SequenceModel, k: int, seed: Seed = None, repeats: int = 1) -> Draw:
-    """Draw k sequences without replacement for each input, in order, `repeats` times independently."""
-    beam = Beam.start(model, k, repeats)
-    return LargestGumbels(root_keys(seed, model.batch_size, repeats).to(model.device), k).run(beam)
+def _keep_largest(children: Nodes, k: int) -> tuple[Nodes, Tensor, tuple[Tensor, Tensor]]:
+    """The best k of children `[B, m, n]`, their flat indices, and the φ and G `[B, m]` of the others."""
+    log_probs, gumbels, keys = (field.flatten(1) for field in children)
+    largest, index = gumbels.topk(min(k, gumbels.shape[1]))
+    kept = Nodes(log_probs.gather(1, index), largest, keys.gather(1, index))
+    log_probs, gumbels = (
+        field.scatter(1, index, -math.inf).view_as(children.keys) for field in (log_probs, gumbels)
+    )
+    return kept, index, (log_probs.logsumexp(2), gumbels.amax(2))

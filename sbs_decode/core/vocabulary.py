@@ -3,7 +3,11 @@
 A search that picks k blocks and then k tokens touches 2k√V values in float64 instead of kV.
 """
 
+from __future__ import annotations
+
+import copy
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,73 +20,98 @@ _ACCELERATOR_CHUNK_ELEMENTS = 2**26
 _NEGLIGIBLE_LOG2 = -100.0
 
 
-class NextTokens:
-    """softmax(logits / temperature) for N prefixes, given their logits `[N, V]`.
+class Blocks:
+    """A vocabulary cut into blocks of equal size, with tables on the device that holds the search's state."""
 
-    Methods take `rows`, indices into the N prefixes. Row -1 stands for a finished sequence. Its one
-    child is itself, as token 0 of block 0 with probability 1, so that it needs no special case.
-    Results are float64 on `device`.
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self.vocab_size, self.device = vocab_size, device
+        self.size = math.isqrt(vocab_size - 1) + 1
+        self.count = -(-vocab_size // self.size)
+        ids = torch.arange(self.count * self.size, device=device).view(self.count, self.size)
+        self.tokens = ids.clamp(max=vocab_size - 1)
+        """`[count, size]`. The last token stands in for those past the end, which `padding` masks."""
+        self.padding = (ids < vocab_size).double().log()
+        self.only_child = (ids[0] == 0).double().log()
+
+
+class Predictions(NamedTuple):
+    """What the history keeps of the distribution at each beam slot, `[B, k]`."""
+
+    rows: Tensor
+    entropies: Tensor
+    largest_logits: Tensor
+    """Finite unless the logits hold NaN or +inf, or mask every token."""
+
+
+class NextTokens:
+    """softmax(logits / temperature) for the prefixes in a beam, given their logits `[N, V]`.
+
+    `rows` `[B, k]` says which row of the logits each beam slot reads. Row -1 stands for a finished sequence.
+    Its one child is itself, as token 0 of block 0 with probability 1, so that it needs no special case.
+    Results are float64, on the device of `rows`.
     """
 
-    def __init__(self, logits: Tensor, temperature: float = 1.0, device: torch.device | None = None) -> None:
-        self.logits = logits
-        self.temperature = temperature
-        self.device = device or logits.device
-        self.vocab_size = logits.shape[-1]
-        self.block_size = math.isqrt(self.vocab_size - 1) + 1
+    def __init__(
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        temperature: float = 1.0,
+        depth: int = 0,
+        blocks: Blocks | None = None,
+    ) -> None:
+        self.logits, self.rows, self.temperature = logits, rows, temperature
+        self.depth = depth
+        """The number of tokens in each active prefix."""
+        self.blocks = blocks or Blocks(logits.shape[-1], rows.device)
 
-        budget = _CPU_CHUNK_ELEMENTS if logits.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
-        chunks = logits.split(max(1, budget // self.vocab_size))
-        peaks, totals, moments = (
-            torch.cat([self._sum_blocks(chunk) for chunk in chunks], 1).to(self.device).double()
-        )
-        log_peaks = (peaks - peaks.amax(-1, keepdim=True)) / temperature
-        log_masses = log_peaks + totals.log()
-        block_log_probs = log_masses.log_softmax(-1)
-        peak_log_probs = block_log_probs - totals.log()
-        surprisal = -peak_log_probs - math.log(2) * moments / totals
+        self._peaks, totals, moments = self._sum_blocks().to(rows.device).double()
+        self._log_totals = totals.log()
+        self._block_log_probs = self._log_totals.add(self._peaks, alpha=1 / temperature).log_softmax(-1)
+        surprisals = self._log_totals.addcdiv(moments, totals, value=-math.log(2)).sub_(self._block_log_probs)
+        self._entropies = surprisals.mul_(self._block_log_probs.softmax(-1)).nansum(-1)
 
-        self.is_defined = ~block_log_probs[:, 0].isnan()
-        """`[N]`: False where the logits hold NaN or +inf, or mask every token."""
-        self._entropies = F.pad((log_masses.softmax(-1) * surprisal).nansum(-1), (0, 1))
-        self._block_log_probs = torch.cat([block_log_probs, self._only_child(block_log_probs)])
-        self._peak_log_probs = peak_log_probs
+    def for_rows(self, rows: Tensor) -> NextTokens:
+        """The same distributions, as seen by another beam."""
+        view = copy.copy(self)
+        view.rows = rows
+        return view
 
     def block_log_probs(self, rows: Tensor) -> Tensor:
         """log p(block | prefix), `[..., blocks]`."""
-        return self._block_log_probs[rows]
+        return self._per_block(self._block_log_probs, rows)
 
     def peak_log_probs(self, rows: Tensor) -> Tensor:
         """log p(the block's likeliest token | prefix), `[..., blocks]`."""
-        return torch.cat([self._peak_log_probs, self._block_log_probs[-1:]])[rows]
+        return self._per_block(self._block_log_probs - self._log_totals, rows)
 
-    def log_probs_within(self, rows: Tensor, blocks: Tensor) -> Tensor:
-        """log p(token | prefix, block), `[..., block_size]`, for tokens from `block * block_size` on."""
-        tokens = blocks[..., None] * self.block_size + torch.arange(self.block_size, device=self.device)
-        places = rows.clamp(min=0)[..., None] * self.vocab_size + tokens.clamp(max=self.vocab_size - 1)
-        logits = self.logits.take(places.to(self.logits.device)).to(self.device).double()
-        logits.masked_fill_(tokens >= self.vocab_size, -math.inf)
-        log_probs = logits.div_(self.temperature).log_softmax(-1)
+    def within(self, rows: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens of each block and log p(token | prefix, block), both `[..., block size]`."""
+        rows, tokens, source = rows[..., None], self.blocks.tokens[blocks], self.logits.device
+        logits = self.logits[rows.to(source), tokens.to(source)].to(rows.device)
+        log_probs = self.blocks.padding[blocks].add_(logits, alpha=1 / self.temperature).log_softmax(-1)
         log_probs.nan_to_num_(nan=-math.inf, neginf=-math.inf)  # a block with no allowed token
-        return torch.where(rows[..., None] < 0, self._only_child(log_probs), log_probs)
+        return tokens, torch.where(rows < 0, self.blocks.only_child, log_probs)
 
-    def entropies(self, rows: Tensor) -> Tensor:
-        """The entropy of the next token in nats, `[...]`."""
-        return self._entropies[rows]
+    def predictions(self) -> Predictions:
+        """For slots that are not active, the values are arbitrary."""
+        return Predictions(self.rows, self._entropies[self.rows], self._peaks.amax(-1)[self.rows])
 
-    def _sum_blocks(self, logits: Tensor) -> Tensor:
-        """Each block's largest logit, Σ 2^x and Σ x·2^x, where x is log2(p / the block's largest p).
+    def _per_block(self, table: Tensor, rows: Tensor) -> Tensor:
+        return torch.cat([table, self.blocks.only_child[None, : self.blocks.count]])[rows]
+
+    def _sum_blocks(self) -> Tensor:
+        """`[3, N, blocks]`: each block's largest logit, Σ 2^x and Σ x·2^x, with x = log2(p / its largest p).
 
         Scaling each block by its own largest term keeps its mass from underflowing at any temperature.
         """
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        padding = logits.new_full((len(logits), -self.vocab_size % self.block_size), -math.inf)
-        blocks = torch.cat([logits, padding], -1).unflatten(-1, (-1, self.block_size))
-        peaks = blocks.amax(-1, keepdim=True)
-        exponents = blocks.sub_(peaks.nan_to_num(neginf=0.0)).mul_(math.log2(math.e) / self.temperature)
-        terms = exponents.clamp_(min=_NEGLIGIBLE_LOG2).exp2()
-        return torch.stack([peaks[..., 0], terms.sum(-1), exponents.mul_(terms).sum(-1)])
-
-    @staticmethod
-    def _only_child(like: Tensor) -> Tensor:
-        return F.pad(like.new_zeros(1, 1), (0, like.shape[-1] - 1), value=-math.inf)
+        budget = _CPU_CHUNK_ELEMENTS if self.logits.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
+        count, size, vocab_size = self.blocks.count, self.blocks.size, self.blocks.vocab_size
+        parts = []
+        for chunk in self.logits.split(max(1, budget // vocab_size)):
+            chunk = F.pad(chunk, (0, count * size - vocab_size), value=-math.inf).view(-1, count, size)
+            chunk = chunk.to(torch.promote_types(chunk.dtype, torch.float32))
+            peaks = chunk.amax(-1, keepdim=True)
+            exponents = chunk.sub_(peaks.nan_to_num(neginf=0.0)).mul_(math.log2(math.e) / self.temperature)
+            terms = exponents.clamp_(min=_NEGLIGIBLE_LOG2).exp2()
+            parts.append(torch.stack([peaks[..., 0], terms.sum(-1), exponents.mul_(terms).sum(-1)]))
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

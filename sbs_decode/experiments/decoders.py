@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from sbs_decode.core.beam import Beam, Choice, Draw
-from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.prefixes import SequenceModel
-from sbs_decode.core.search import LargestGumbels, Rule, search
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.noise import root_keys
+from sbs_decode.core.search import search, select
+from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import InputError
-from sbs_decode.strategies.baselines import HammingGroups, IndependentDraws, likeliest_prefixes
+from sbs_decode.samples import Samples
+from sbs_decode.strategies.baselines import hamming_groups, independent_draws, likeliest_prefixes
 
 
 class Decoder(NamedTuple):
@@ -24,55 +26,52 @@ class Decoder(NamedTuple):
     temperature: float = 1.0
     penalty: float = 0.0
 
-    def rule(self, model: SequenceModel, seed: Seed) -> Rule:
+    def policy(self, seeds: Sequence[int], repeats: int = 1) -> Policy:
         match self.method:
             case "beam":
                 return likeliest_prefixes
             case "diverse_beam":
-                return HammingGroups(self.penalty)
+                return hamming_groups(self.penalty)
             case "sampling":
-                return IndependentDraws(root_keys(seed, model.batch_size, self.k).to(model.device))
+                return independent_draws(root_keys(seeds, len(seeds), repeats * self.k))
             case "stochastic_beam":
-                return LargestGumbels(root_keys(seed, model.batch_size).to(model.device), self.k)
+                return select
         raise InputError(f"unknown method {self.method!r}")
 
 
-def decode_together(model: SequenceModel, decoders: Sequence[Decoder], seed: Seed) -> Draw:
-    """For each input, one search per decoder, with empty places after its own k."""
-    rules = [decoder.rule(model, seed) for decoder in decoders]
+def decode_together(engine: Engine, decoders: Sequence[Decoder], seeds: Sequence[int]) -> Samples:
+    """For each input and its seed, one search per decoder, with empty slots after the decoder's own k."""
+    policies = [decoder.policy(seeds) for decoder in decoders]
     width, count = max(decoder.k for decoder in decoders), len(decoders)
 
-    def choose(beam: Beam, next_tokens: NextTokens) -> Choice:
-        rows = beam.rows.unflatten(0, (-1, count))
-        choices = {}
+    def policy(beam: Nodes, next_tokens: NextTokens) -> Step:
+        rows = next_tokens.rows.unflatten(0, (-1, count))
+        steps = {}
         for temperature in {decoder.temperature for decoder in decoders}:
             members = [i for i, decoder in enumerate(decoders) if decoder.temperature == temperature]
-            tempered, renumbered = _tempered(next_tokens, rows[:, members], temperature)
-            for i, own_rows in zip(members, renumbered.unbind(1), strict=True):
+            tempered = _tempered(next_tokens, rows[:, members], temperature)
+            for i, own_rows in zip(members, tempered.rows.unbind(1), strict=True):
                 k = decoders[i].k
-                own_beam = replace(beam, rows=own_rows[:, :k], log_probs=beam.log_probs[i::count, :k])
-                choices[i] = _widen(rules[i](own_beam, tempered), width)
-        fields = zip(*(choices[i] for i in range(count)), strict=True)
-        return Choice(*(torch.stack(field, 1).flatten(0, 1) for field in fields))
+                own_beam = Nodes(*(field[i::count, :k] for field in beam))
+                step = policies[i](own_beam, tempered.for_rows(own_rows[:, :k]))
+                steps[i] = [_widened(field, width) for field in (*step.nodes, step.parents, step.tokens)]
+        fields = zip(*(steps[i] for i in range(count)), strict=True)
+        *nodes, parents, tokens = (torch.stack(field, 1).flatten(0, 1) for field in fields)
+        return Step(Nodes(*nodes), parents, tokens)
 
-    return search(Beam.start(model, width, count), choose)
+    keys = root_keys(seeds, len(seeds)).expand(-1, count).to(engine.device)
+    return Samples.from_history(search(engine, Nodes.roots(keys, width), policy))
 
 
-def _tempered(
-    next_tokens: NextTokens, rows: torch.Tensor, temperature: float
-) -> tuple[NextTokens, torch.Tensor]:
-    """The distributions after `rows` alone at another temperature, and the numbers of `rows` in them."""
+def _tempered(next_tokens: NextTokens, rows: Tensor, temperature: float) -> NextTokens:
+    """The distributions after `rows` alone, at another temperature."""
     if temperature == next_tokens.temperature:
-        return next_tokens, rows
+        return next_tokens.for_rows(rows)
     used, renumbered = rows.clamp(min=0).unique(return_inverse=True)
     logits = next_tokens.logits.index_select(0, used.to(next_tokens.logits.device))
-    return NextTokens(logits, temperature, next_tokens.device), renumbered.masked_fill(rows < 0, -1)
+    renumbered = renumbered.masked_fill(rows < 0, -1)
+    return NextTokens(logits, renumbered, temperature, next_tokens.depth, next_tokens.blocks)
 
 
-def _widen(choice: Choice, width: int) -> Choice:
-    padding = (0, width - choice.parents.shape[1])
-    return Choice(
-        F.pad(choice.parents, padding),
-        F.pad(choice.tokens, padding),
-        F.pad(choice.log_probs, padding, value=-math.inf),
-    )
+def _widened(field: Tensor, width: int) -> Tensor:
+    return F.pad(field, (0, width - field.shape[1]), value=-math.inf if field.is_floating_point() else 0)

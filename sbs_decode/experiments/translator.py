@@ -1,16 +1,15 @@
 """A text model as the experiments use it: with a length limit for each sentence."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import Draw
-from sbs_decode.core.noise import Seed
-from sbs_decode.core.prefixes import Prefixes, SequenceModel
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.layouts import Prefixes
+from sbs_decode.core.sequence_model import SequenceModel, SequenceModelEngine
 from sbs_decode.experiments.data import Sentence
 from sbs_decode.experiments.store import DECODING_VERSION
 from sbs_decode.hf.sampling import sample
@@ -51,13 +50,14 @@ class Translator:
         """`sbs_decode.sample`, with each sentence cut off at its own limit, whatever shares its batch."""
         own_limits = [self.length_limit(prompt) for prompt in batch]
 
-        def limited(model: SequenceModel, k: int, seed: Seed, repeats: int) -> Draw:
-            limits = torch.tensor(own_limits, device=model.device)
+        def limited(engine: Engine, keys: Tensor, k: int) -> Samples:
+            limits = torch.tensor(own_limits, device=engine.device)
 
             def is_finished(prefixes: Prefixes) -> Tensor:
-                return model.is_finished(prefixes) | (prefixes.tokens.shape[1] >= limits[prefixes.inputs])
+                return engine.is_finished(prefixes) | (prefixes.tokens.shape[1] >= limits[prefixes.inputs])
 
-            return strategy(replace(model, is_finished=is_finished), k, seed, repeats)
+            sizes = engine.max_length, engine.batch_size, engine.temperature, engine.device
+            return strategy(SequenceModelEngine(SequenceModel(engine.logits, is_finished, *sizes)), keys, k)
 
         # Some checkpoints force an EOS at the last step, which one spare step keeps out of reach.
         steps = min(max(own_limits) + 1, self.text_model.output_limit())

@@ -1,8 +1,6 @@
 """A logits processor that turns stock beam search into stochastic beam search."""
 
-import inspect
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +10,12 @@ from sbs_decode.core.checks import check_count, check_temperature
 from sbs_decode.core.devices import float64_device
 from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.noise import Seed, root_keys
+from sbs_decode.core.search import select
+from sbs_decode.core.step import Step
 from sbs_decode.core.vocabulary import NextTokens
-from sbs_decode.errors import InputError
+from sbs_decode.errors import InputError, UndefinedDistributionError, UnsupportedError
+from sbs_decode.hf import compat
+from sbs_decode.hf.digests import input_digests
 
 _IGNORED_BY_BEAM_SEARCH = (
     "temperature",
@@ -38,8 +40,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
     # Set at the first step of each call of `generate`, and at each step for the next.
     _prompt_length: int
     _prefixes: Tensor
-    _children: Nodes
-    _tokens: Tensor
+    _step: Step
 
     def __init__(self, num_beams: int, temperature: float = 1.0, seed: Seed = None) -> None:
         check_count("num_beams", num_beams)
@@ -50,67 +51,64 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         self._config: GenerationConfig | None = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        device = float64_device(scores.device)
-        model, config, processors = _calling_generate()
-        is_first_step = config is not self._config  # `generate` copies its config on every call
+        # transformers shows a processor neither the settings nor the inputs, and the draws depend on both.
+        if (call := compat.running_generate()) is None:
+            raise UnsupportedError(
+                "StochasticBeamLogitsProcessor works only inside `generate`, under stock beam search"
+            )
+        is_first_step = call.config is not self._config  # `generate` copies its config on every call
         if is_first_step:
-            self._check_use(model, config, processors)
-            self._config, self._prompt_length = config, input_ids.shape[1]
+            self._check_use(call)
+            self._config, self._prompt_length = call.config, input_ids.shape[1]
+        device = float64_device(scores.device)
         prefixes = input_ids[:, self._prompt_length :].to(device).unflatten(0, (-1, self.num_beams))
-        nodes = self._roots(len(prefixes), device) if is_first_step else self._survivors(prefixes)
+        if is_first_step:  # beam search starts with copies of the prompt, and lets only the first count
+            keys = root_keys(self.seed, len(prefixes), digests=input_digests(call.arguments, len(prefixes)))
+            beam = Nodes.roots(keys.to(device), self.num_beams)
+        else:
+            beam = self._survivors(prefixes, call.config)
 
-        next_tokens = NextTokens(scores, self.temperature, device)
-        self._check_defined(next_tokens, nodes, prefixes)
-        self._expand(nodes, next_tokens)
-        self._prefixes = prefixes
+        slots = torch.arange(len(scores), device=device).view_as(beam.keys)
+        next_tokens = NextTokens(scores, slots.where(beam.gumbels > -math.inf, -1), self.temperature)
+        self._check_defined(next_tokens, prefixes.shape[2])
+        self._prefixes, self._step = prefixes, select(beam, next_tokens)
 
-        gains = (self._children.gumbels - nodes.gumbels[:, None]).nan_to_num(nan=-math.inf, neginf=-math.inf)
-        padded = scores.new_full((len(scores), scores.shape[1] + next_tokens.block_size), -math.inf)
-        padded.scatter_(1, self._tokens.to(scores.device), gains.to(scores.dtype).to(scores.device))
-        return padded[:, : scores.shape[1]]
-
-    def _roots(self, batch_size: int, device: torch.device) -> Nodes:
-        # Beam search starts with copies of the prompt, and lets only the first count.
-        roots = Nodes.roots(root_keys(self.seed, batch_size).to(device), self.num_beams)
-        return Nodes(*(field.flatten() for field in roots))
-
-    def _survivors(self, prefixes: Tensor) -> Nodes:
-        """Find the rows that beam search kept among the children of the last step."""
-        is_parent = (prefixes[:, :, None, :-1] == self._prefixes[:, None]).all(-1)
-        first_rows = torch.arange(len(prefixes), device=prefixes.device)[:, None] * self.num_beams
-        parents = (first_rows + is_parent.int().argmax(-1)).flatten()
-        is_child = self._tokens[parents] == prefixes[..., -1].reshape(-1, 1)
-        nodes = Nodes(*(field[parents, is_child.int().argmax(-1)] for field in self._children))
-        # Short of candidates, beam search fills up with impossible rows and copies.
-        is_copy = (prefixes[:, :, None] == prefixes[:, None]).all(-1).tril(-1).any(-1).flatten()
-        return nodes.emptied(is_copy | ~is_child.any(-1))
-
-    def _expand(self, nodes: Nodes, next_tokens: NextTokens) -> None:
-        """Draw the children in each row's k best blocks. No other child can be among the k best."""
-        rows = torch.arange(len(nodes.keys), device=nodes.keys.device).masked_fill(
-            nodes.gumbels.isneginf(), -1
+        survivors, parents, tokens, _ = self._step
+        gains = (survivors.gumbels - beam.gumbels.gather(1, parents)).nan_to_num(
+            nan=-math.inf, neginf=-math.inf
         )
-        blocks = nodes.split(next_tokens.block_log_probs(rows))
-        best = blocks.gumbels.topk(min(self.num_beams, blocks.gumbels.shape[1])).indices
-        children = blocks.gather(best).split(next_tokens.log_probs_within(rows[:, None], best))
-        self._children = Nodes(*(field.flatten(1) for field in children))
-        offsets = torch.arange(next_tokens.block_size, device=best.device)
-        self._tokens = (best[..., None] * next_tokens.block_size + offsets).flatten(1)
+        places = (parents * scores.shape[1] + tokens).to(scores.device)
+        ranked = scores.new_full((len(prefixes), self.num_beams * scores.shape[1]), -math.inf)
+        return ranked.scatter_reduce_(1, places, gains.to(scores.dtype).to(scores.device), "amax").view_as(
+            scores
+        )
 
-    def _check_defined(self, next_tokens: NextTokens, nodes: Nodes, prefixes: Tensor) -> None:
-        undefined = ~next_tokens.is_defined & nodes.gumbels.isfinite()
-        eos = self._config._eos_token_tensor  # type: ignore[union-attr]
-        if eos is not None:  # finished rows can linger in a beam that is short of candidates
-            undefined &= ~torch.isin(prefixes, eos.to(prefixes.device)).any(-1).flatten()
-        if undefined.any():
-            raise InputError(
-                f"input {int(undefined.int().argmax()) // self.num_beams} has no next-token distribution at "
-                f"step {prefixes.shape[-1]}: every token is masked, or the logits hold NaN or +inf"
+    def _survivors(self, prefixes: Tensor, config: GenerationConfig) -> Nodes:
+        """Find the rows that beam search kept among the survivors of the last step."""
+        survivors, parents, tokens, _ = self._step
+        selected = torch.cat([self._prefixes.take_along_dim(parents[..., None], 1), tokens[..., None]], 2)
+        matches = (prefixes[:, :, None] == selected[:, None]).all(-1) & (survivors.gumbels > -math.inf)[
+            :, None
+        ]
+        # Short of candidates, beam search fills up with impossible rows, finished ones and copies.
+        matches &= matches.cumsum(1) == 1
+        eos = torch.as_tensor([] if config.eos_token_id is None else config.eos_token_id).to(prefixes)
+        is_idle = ~matches.any(-1) | torch.isin(prefixes[..., -1], eos)
+        return survivors.gather(matches.int().argmax(-1)).emptied(is_idle)
+
+    def _check_defined(self, next_tokens: NextTokens, depth: int) -> None:
+        rows, _, largest_logits = next_tokens.predictions()
+        if (undefined := (rows >= 0) & ~largest_logits.isfinite()).any():
+            raise UndefinedDistributionError(
+                int(undefined.any(1).int().argmax()),
+                f"has no next-token distribution at step {depth}: "
+                "every token is masked, or the logits hold NaN or +inf",
             )
 
-    def _check_use(self, model: Any, config: GenerationConfig, processors: list[Any]) -> None:
+    def _check_use(self, call: compat.RunningGenerate) -> None:
+        model, config, processors, _ = call
         is_beam = self.num_beams > 1
-        shipped = config._get_default_generation_params() | model.generation_config.to_diff_dict()
+        shipped = compat.default_settings() | model.generation_config.to_diff_dict()
         in_force = {"temperature": self.temperature, "top_k": 0, "top_p": 1.0}
         ignored = [
             name
@@ -137,21 +135,3 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
                 raise InputError(
                     f"StochasticBeamLogitsProcessor needs generate to be called with {requirement}"
                 )
-
-
-def _calling_generate() -> tuple[Any, GenerationConfig, list[Any]]:
-    """The model, config and processors of the running decoding loop.
-
-    transformers shows a processor none of them, and under its defaults the draws would silently follow the
-    wrong law. So they are read from the loop's frame.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if {"self", "generation_config", "logits_processor"} <= set(frame.f_code.co_varnames):
-            return (
-                frame.f_locals["self"],
-                frame.f_locals["generation_config"],
-                frame.f_locals["logits_processor"],
-            )
-        frame = frame.f_back
-    raise RuntimeError("StochasticBeamLogitsProcessor works only inside `generate`, under stock beam search")

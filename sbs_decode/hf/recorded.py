@@ -1,7 +1,6 @@
 """The arguments under which a sample's distribution can be set up again."""
 
 import copy
-import hashlib
 from collections.abc import Collection
 from typing import Any
 
@@ -11,36 +10,30 @@ from transformers import GenerationConfig
 
 from sbs_decode.core.noise import resolve_seed
 from sbs_decode.errors import InputError
-from sbs_decode.hf.generate.settings import passed
+from sbs_decode.hf.generate.arguments import call_arguments
+from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, compute_dtype, passed
 from sbs_decode.samples import Samples
 
-_CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
-# Of larger inputs, such as images, only so many evenly spaced values are read.
-_DIGESTED_VALUES = 2**18
-
-
-def callbacks_in(arguments: dict[str, Any]) -> dict[str, list[str]]:
-    """Code is not recorded, so a sample's settings only name what a replay must be given again."""
-    names = [name for name in _CALLBACKS if arguments.get(name)]
-    return {"callbacks": names} if names else {}
-
-
-def digest_inputs(arguments: dict[str, Any]) -> str | None:
-    """A digest of the tensors among the arguments, under whichever names they were passed."""
-    tensors = [value for name, value in arguments.items() if torch.is_tensor(value) and name != "seed"]
-    return hashlib.sha256(b"".join(sorted(map(_digest, tensors)))).hexdigest()[:16] if tensors else None
+_TF32_ROUNDING = 2**-10
 
 
 def recorded_arguments(
-    samples: Samples, inputs: Tensor | None, arguments: dict[str, Any], unused: Collection[str] = ()
+    model: Any,
+    samples: Samples,
+    inputs: Tensor | None,
+    arguments: dict[str, Any],
+    unused: Collection[str] = (),
 ) -> dict[str, Any]:
     """The caller's arguments, with the sample's settings for those left out. `unused` are not needed."""
-    arguments = _without_search_arguments(samples, arguments) | ({} if inputs is None else {"inputs": inputs})
+    arguments = _without_search_arguments(samples, arguments)
     for name in samples.settings.get("callbacks", ()):
         if name not in arguments and name not in unused:
             raise InputError(f"the sample was drawn with `{name}`, which it cannot record: pass it again")
-    has_inputs = "encoder_outputs" in arguments or any(map(torch.is_tensor, arguments.values()))
-    if samples.inputs_digest and not has_inputs:
+    has_inputs = (
+        inputs is not None or "encoder_outputs" in arguments or any(map(torch.is_tensor, arguments.values()))
+    )
+    # Only a decoder-only model that was given no prompt starts from a single token.
+    if not has_inputs and (samples.prompts.shape[1] != 1 or model.config.is_encoder_decoder):
         raise InputError("a sample does not keep its inputs: pass them again, as in `**inputs`")
 
     names = vars(GenerationConfig()).keys() - unused
@@ -48,12 +41,28 @@ def recorded_arguments(
     for theirs, ours in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
         if passed(theirs, arguments):
             names.discard(ours)
-    recorded = {name: value for name, value in samples.settings.items() if name in names}
-    if arguments.get("generation_config") is None:
-        return recorded | arguments
-    config = copy.deepcopy(arguments["generation_config"])
-    vars(config).update({name: value for name, value in recorded.items() if getattr(config, name) is None})
-    return arguments | {"generation_config": config}
+    recorded = {
+        name: value for name, value in (OFF_UNLESS_PASSED | samples.settings).items() if name in names
+    }
+    # They go into a config, since some models pass their own EOS as an argument. Only None cannot.
+    config = copy.deepcopy(arguments.get("generation_config") or GenerationConfig())
+    left_out = {
+        name: value
+        for name, value in recorded.items()
+        if name not in arguments and getattr(config, name) is None
+    }
+    vars(config).update(left_out)
+    turned_off = {
+        name: None for name, value in left_out.items() if value is None and name not in OFF_UNLESS_PASSED
+    }
+    return call_arguments(model, inputs, arguments | turned_off | {"generation_config": config})
+
+
+def logit_rounding(model: Any) -> float:
+    """The relative rounding error of the model's products."""
+    rounding = torch.finfo(compute_dtype(model)).eps
+    uses_tf32 = model.device.type != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return max(rounding, _TF32_ROUNDING) if uses_tf32 else rounding
 
 
 def _without_search_arguments(samples: Samples, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -68,8 +77,3 @@ def _without_search_arguments(samples: Samples, arguments: dict[str, Any]) -> di
                 f"the sample was drawn with {name}={recorded!r}, which cannot change: leave it out"
             )
     return {name: value for name, value in arguments.items() if name not in search}
-
-
-def _digest(tensor: Tensor) -> bytes:
-    values = tensor.detach().flatten()[:: tensor.numel() // _DIGESTED_VALUES + 1]
-    return hashlib.sha256(values.cpu().double().numpy().tobytes()).digest()

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 
-from sbs_decode.core.beam import Draw
-from sbs_decode.core.noise import Seed
-from sbs_decode.core.prefixes import SequenceModel
-from sbs_decode.errors import InputError
-from sbs_decode.strategies.design_beams import conditional_poisson_beam_search, systematic_beam_search
-from sbs_decode.strategies.look_ahead import lazy_beam_search
+from torch import Tensor
 
-Strategy = Callable[[SequenceModel, int, Seed, int], Draw]
-"""Called with the model, k, the seed and the number of repeats."""
+from sbs_decode.core.engine import Engine
+from sbs_decode.errors import InputError
+from sbs_decode.samples import Samples
+from sbs_decode.strategies.design_beams import conditional_poisson_beam_search, systematic_beam_search
+from sbs_decode.strategies.look_ahead import look_ahead_search
+
+Strategy = Callable[[Engine, Tensor, int], Samples]
+"""Called with the engine, the root key of each search `[inputs, repeats]`, and k."""
 
 STRATEGIES: dict[str, Strategy] = {
-    "stochastic_beam": lazy_beam_search,
+    "stochastic_beam": look_ahead_search,
     "conditional_poisson_beam": conditional_poisson_beam_search,
     "systematic_beam": systematic_beam_search,
 }

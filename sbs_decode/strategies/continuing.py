@@ -1,79 +1,51 @@
 """Continue a sample from k to k + n rows, running the model on n prefixes per step.
 
 With the k drawn sequences taken out of the tree, a node's G becomes the largest G still left below it,
-which the first search has recorded. Beam search of width n on those values finds the next n sequences.
+which the trace of the first search records. Beam search of width n on those values finds the next n.
 """
 
 import math
+from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from sbs_decode.core.beam import Beam, Choice, Draw
-from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.prefixes import SequenceModel
-from sbs_decode.core.trail import LeavingTrail, Remainders
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.search import select
+from sbs_decode.core.step import Step
+from sbs_decode.core.trace import Residuals
 from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import ChangedModelError
-
-_PER_ROW = (
-    "tokens",
-    "token_log_probs",
-    "token_entropies",
-    "lengths",
-    "log_probs",
-    "valid",
-    "truncated",
-    "gumbels",
-)
+from sbs_decode.samples import Samples
+from sbs_decode.strategies.stochastic_beam import traced_search
 
 
-def continue_search(
-    first: Draw, tolerance: float, model: SequenceModel, k: int, seed: Seed, repeats: int
-) -> Draw:
-    """Bring `first` up to k rows. The model may round each token's log-probability by `tolerance`."""
-    assert first.trail is not None
-    assert first.threshold is not None
-    if len(first.valid) != model.batch_size * repeats:
+def continue_search(engine: Engine, first: Samples, n: int, tolerance: float) -> Samples:
+    """`first` with n more rows. The engine may round each token's log-probability by `tolerance`."""
+    first = first.to(engine.device)
+    trace, old_threshold = first["trail"], first["threshold"][:, None]
+    residuals = Residuals(trace)
+    has_changed = torch.zeros_like(old_threshold, dtype=torch.bool)
+
+    def policy(beam: Nodes, next_tokens: NextTokens) -> Step:
+        step = select(beam, next_tokens)
+        is_known, before, residual = residuals.look_up(step.nodes)
+        slack = tolerance * math.sqrt(next_tokens.depth + 1)
+        has_moved = (step.nodes.log_probs - before.log_probs).abs() > slack
+        was_missed = ~is_known & (step.nodes.gumbels > old_threshold + slack)
+        has_changed.logical_or_((has_moved | was_missed).any(1, keepdim=True))
+
+        is_best = torch.zeros_like(is_known).scatter_(1, residual.gumbels.topk(n).indices, True)
+        return step.drop(~is_best | (residual.gumbels == -math.inf), residual)
+
+    # The beam has slots for the old rows too, so that their paths cannot crowd out new ones.
+    more = traced_search(engine, trace.keys[:, 0], first.valid.shape[1] + n, policy)
+    if has_changed.any():
         raise ChangedModelError
-    n = k - first.valid.shape[1]
-    keys = root_keys(seed, model.batch_size, repeats).to(model.device)
-    more = _Continuing(keys, k, n, first.trail.remainders(), first.threshold, tolerance).run(
-        Beam.start(model, k, repeats)
-    )
-
-    searches = torch.arange(len(keys), device=keys.device)[:, None]
     new_rows = (~more.valid).int().argsort(stable=True)[:, :n]
-    for name in _PER_ROW:
-        setattr(more, name, _stack(getattr(first, name), getattr(more, name)[searches, new_rows]))
-    return more
-
-
-class _Continuing(LeavingTrail):
-    """Has all k places, so that the old paths cannot crowd out new ones, and keeps the best n open."""
-
-    def __init__(
-        self, keys: Tensor, k: int, n: int, earlier: Remainders, old_threshold: Tensor, tolerance: float
-    ) -> None:
-        super().__init__(keys, k, earlier)
-        self.n, self.earlier, self.old_threshold, self.tolerance = n, earlier, old_threshold, tolerance
-
-    def __call__(self, beam: Beam, next_tokens: NextTokens) -> Choice:
-        choice = super().__call__(beam, next_tokens)
-        is_known, before, left = self.earlier.look_up(self.nodes)
-        slack = self.tolerance * math.sqrt(beam.depth + 1)
-        has_moved = (self.nodes.log_probs - before.log_probs).abs() > slack
-        was_missed = ~is_known & (self.nodes.gumbels > self.old_threshold[:, None] + slack)
-        if (has_moved | was_missed).any():
-            raise ChangedModelError
-
-        is_best = torch.zeros_like(is_known).scatter_(1, left.gumbels.topk(self.n).indices, True)
-        return self.drop(choice, ~is_best | (left.gumbels == -math.inf), left)
-
-
-def _stack(old: Tensor, new: Tensor) -> Tensor:
-    if old.ndim == 3:
-        longest = max(old.shape[2], new.shape[2])
-        old, new = (F.pad(each, (0, longest - each.shape[2])) for each in (old, new))
-    return torch.cat([old, new], 1)
+    return replace(
+        first.followed_by(more.take(new_rows)),
+        threshold=more.threshold,
+        log_unsampled_mass=more.log_unsampled_mass,
+        trail=more["trail"].followed_by(trace),
+    )

@@ -16,13 +16,13 @@ from transformers import StopStringCriteria
 
 from sbs_decode.errors import InputError, UndefinedDistributionError
 from sbs_decode.hf.engine.linear import optimize
+from sbs_decode.hf.limits import default_max_new_tokens, position_limit
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
 from sbs_decode.text.languages import Languages, set_languages
 from sbs_decode.text.loading import load_pretrained
 from sbs_decode.text.prompts import Content, Prompt, Prompter
 
-DEFAULT_MAX_NEW_TOKENS = 512
 _MAX_PARAMETERS_TO_COPY = 500_000_000  # `optimize` doubles the memory that the weights take
 _ROWS_PER_BATCH = 160
 _BATCHES_PER_WINDOW = 8
@@ -58,15 +58,13 @@ class TextModel:
     @cached_property
     def max_positions(self) -> int:
         """The most tokens that the encoder or the decoder can hold."""
-        config = self.model.config.get_text_config()
-        stated = getattr(config, "max_position_embeddings", None) or getattr(config, "n_positions", None)
-        return int(stated if stated and stated > 0 else self.tokenizer.model_max_length)
+        return position_limit(self.model) or int(self.tokenizer.model_max_length)
 
     def output_limit(self, max_new_tokens: int | None = None) -> int:
         """`max_new_tokens` once checked, or the default, which depends on the model alone."""
         is_seq2seq = self.model.config.is_encoder_decoder
         if max_new_tokens is None:
-            return min(DEFAULT_MAX_NEW_TOKENS, self.max_positions if is_seq2seq else self.max_positions // 2)
+            return default_max_new_tokens(self.max_positions, is_seq2seq)
         if max_new_tokens > (most := self.max_positions if is_seq2seq else self.max_positions - 1):
             raise InputError(f"`max_new_tokens` is {max_new_tokens}, and the model allows {most}")
         return max_new_tokens

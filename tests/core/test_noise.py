@@ -6,12 +6,16 @@ from hypothesis import strategies as st
 from scipy import stats
 from toys import SIGNIFICANCE
 
-from sbs_decode.core.gumbel import condition_on_maximum, gumbel_noise
+from sbs_decode.core.gumbel import condition_on_maximum, perturb
 from sbs_decode.core.noise import child_keys, root_keys, uniform
 
 N = 100_000
 COUNT = torch.arange(N)
-ROOTS = root_keys(0, N)
+ROOTS = root_keys(0, N).flatten()
+
+
+def gumbel_noise(keys):
+    return perturb(torch.zeros((), dtype=torch.float64), keys)
 
 
 def child(keys, number):
@@ -29,7 +33,7 @@ def test_extreme_keys_give_finite_noise():
 
 @pytest.mark.parametrize(
     "keys",
-    [ROOTS, root_keys(COUNT, N), child_keys(ROOTS[0], COUNT), child(child(ROOTS, 0), 0)],
+    [ROOTS, root_keys(COUNT, N).flatten(), child_keys(ROOTS[0], COUNT), child(child(ROOTS, 0), 0)],
     ids=["rows of a batch", "consecutive seeds", "siblings", "grandchildren"],
 )
 def test_noise_is_gumbel(keys):
@@ -43,7 +47,11 @@ def test_noise_is_gumbel(keys):
         pytest.param(ROOTS, child(ROOTS, 0), id="parent and child"),
         pytest.param(child(ROOTS, 0), child(ROOTS, 1), id="siblings"),
         pytest.param(child(child(ROOTS, 0), 1), child(child(ROOTS, 1), 0), id="swapped paths"),
-        pytest.param(ROOTS, root_keys(1, N), id="neighbouring seeds"),
+        pytest.param(ROOTS, root_keys(1, N).flatten(), id="neighbouring seeds"),
+        pytest.param(
+            *(root_keys(0, N, digests=range(i, i + N)).flatten() for i in (0, N)), id="other inputs"
+        ),
+        pytest.param(*root_keys(0, 2 * N, digests=[*range(N)] * 2).view(2, N), id="equal inputs"),
         pytest.param(ROOTS[::2], ROOTS[1::2], id="neighbouring rows"),
     ],
 )

@@ -56,9 +56,10 @@ def all_gumbels(logits, max_length, temperature, node, prefix=()):
     """Every sequence's Gumbel, from the same noise and with no pruning."""
     if len(prefix) == max_length or prefix[-1:] == (1,):
         return {prefix: node.gumbels.item()}
-    next_tokens, row = NextTokens(logits[prefix[-1] if prefix else -1][None], temperature), torch.tensor([0])
+    row = torch.tensor([0])
+    next_tokens = NextTokens(logits[prefix[-1] if prefix else -1][None], row, temperature)
     blocks = node.split(next_tokens.block_log_probs(row))
-    within = next_tokens.log_probs_within(row[:, None], torch.arange(blocks.keys.shape[1])[None])
+    _, within = next_tokens.within(row[:, None], torch.arange(blocks.keys.shape[1])[None])
     children = Nodes(*(field.flatten() for field in blocks.split(within)))
     leaves = {}
     for token in children.log_probs.isfinite().nonzero()[:, 0].tolist():
@@ -111,7 +112,7 @@ def test_a_long_cold_search_stays_finite():
         assert values.isfinite().all()
 
 
-def test_the_step_sees_each_open_prefix_once_with_its_parent():
+def test_the_step_sees_each_active_prefix_once_with_its_parent():
     calls = []
 
     def step(prefixes):

@@ -18,9 +18,10 @@ def test_the_two_levels_multiply_to_the_softmax(vocab_size, temperature, masked,
     original = logits.clone()
     expected = (logits.double() / temperature).log_softmax(-1)
 
-    next_tokens, rows = NextTokens(logits, temperature), torch.arange(3)
+    rows = torch.arange(3)
+    next_tokens = NextTokens(logits, rows, temperature)
     blocks = next_tokens.block_log_probs(rows)
-    within = next_tokens.log_probs_within(rows[:, None], torch.arange(blocks.shape[1]).expand_as(blocks))
+    _, within = next_tokens.within(rows[:, None], torch.arange(blocks.shape[1]).expand_as(blocks))
     log_probs = blocks[..., None] + within
 
     def assert_close(actual, wanted):
@@ -28,7 +29,7 @@ def test_the_two_levels_multiply_to_the_softmax(vocab_size, temperature, masked,
 
     assert_close(log_probs.flatten(1)[:, :vocab_size], expected)
     assert_close(next_tokens.peak_log_probs(rows), log_probs.amax(-1))
-    assert_close(next_tokens.entropies(rows), torch.special.entr(expected.exp()).sum(-1))
+    assert_close(next_tokens.predictions().entropies, torch.special.entr(expected.exp()).sum(-1))
     assert log_probs.logsumexp((1, 2)).abs().max() < 1e-12
     assert torch.equal(logits, original)
 
@@ -36,4 +37,9 @@ def test_the_two_levels_multiply_to_the_softmax(vocab_size, temperature, masked,
 def test_undefined_rows_are_flagged():
     logits = torch.zeros(4, 7)
     logits[1, 6], logits[2, 3], logits[3] = torch.nan, torch.inf, -torch.inf
-    assert NextTokens(logits).is_defined.tolist() == [True, False, False, False]
+    assert NextTokens(logits, torch.arange(4)).predictions().largest_logits.isfinite().tolist() == [
+        True,
+        False,
+        False,
+        False,
+    ]

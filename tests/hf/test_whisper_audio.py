@@ -35,7 +35,7 @@ def encoded(model, features):
 @pytest.fixture(scope="module")
 def samples(model, features):
     sbs_decode.install()
-    settings = {"num_beams": 4, "seed": 0, "temperature": 0.5, "language": "en", "max_new_tokens": 20}
+    settings = {"num_beams": 4, "seed": [0], "temperature": 0.5, "language": "en", "max_new_tokens": 20}
     return model.generate(features, strategy="stochastic_beam", return_dict_in_generate=True, **settings)
 
 
@@ -59,7 +59,7 @@ def test_four_distinct_transcripts_rescore(model, processor, encoded, samples):
 
 def test_settings_in_a_config_apply_and_the_language_is_detected(model, encoded, samples):
     config = type(model.generation_config)(do_sample=True, temperature=0.5, max_new_tokens=3)
-    head = sbs_decode.sample(model, encoder_outputs=encoded, k=1, seed=0, generation_config=config)
+    head = sbs_decode.sample(model, encoder_outputs=encoded, k=1, seed=[0], generation_config=config)
     assert head.settings["temperature"] == 0.5
     assert head.settings["suppress_tokens"] == model.generation_config.suppress_tokens
     assert torch.equal(head.sequences[0], samples.sequences[0, :7])

@@ -19,6 +19,7 @@ from toys import (
 )
 
 import sbs_decode
+from sbs_decode.core.sequence_model import SequenceModelEngine
 from sbs_decode.experiments.decoders import Decoder, decode_together
 
 chains = st.builds(random_logits, vocab_size=st.integers(2, 40), seed=st.integers(0, 999))
@@ -53,21 +54,26 @@ def plain_diverse_beam_search(logits, k, max_length, penalty):
     return groups
 
 
-def decode_with(model, prompts, decoders, seed=0, **settings):
+def decode_chain(model, decoders, seed):
+    seeds = range(seed, seed + model.batch_size) if isinstance(seed, int) else seed
+    return decode_together(SequenceModelEngine(model), decoders, seeds)
+
+
+def decode_with(model, prompts, decoders, seeds=None, **settings):
+    seeds = seeds or range(len(prompts["input_ids"]))
     return sbs_decode.sample(
         model,
         **prompts,
         k=max(decoder.k for decoder in decoders),
         repeats=len(decoders),
-        seed=seed,
-        strategy=lambda model, k, seed, repeats: decode_together(model, decoders, seed),
+        strategy=lambda engine, keys, k: decode_together(engine, decoders, seeds),
         **settings,
     )
 
 
 @given(chains, st.integers(1, 12), st.sampled_from([0.1, 0.7, 1.0]))
 def test_beam_search_equals_the_plain_algorithm(logits, k, temperature):
-    draw = decode_together(markov_model(logits, 3), [Decoder("beam", k, temperature)], 0)
+    draw = decode_chain(markov_model(logits, 3), [Decoder("beam", k, temperature)], 0)
     expected = plain_beam_search(logits, k, 3, temperature)
     # Sequences with the same transitions in another order tie, so the scores are compared.
     assert draw.log_probs[draw.valid].tolist() == pytest.approx([score for score, _ in expected])
@@ -76,7 +82,7 @@ def test_beam_search_equals_the_plain_algorithm(logits, k, temperature):
 
 @given(chains, st.integers(1, 12), st.sampled_from([0.0, 0.3, 0.8, 5.0]))
 def test_diverse_beam_search_equals_the_plain_algorithm(logits, k, penalty):
-    draw = decode_together(markov_model(logits, 5), [Decoder("diverse_beam", k, penalty=penalty)], 0)
+    draw = decode_chain(markov_model(logits, 5), [Decoder("diverse_beam", k, penalty=penalty)], 0)
     assert drawn(draw) == [plain_diverse_beam_search(logits, k, 5, penalty)]
     table = logits.log_softmax(-1)
     unpenalised = [table[[-1, *tokens[:-1]], list(tokens)].sum().item() for tokens in drawn(draw)[0]]
@@ -85,7 +91,7 @@ def test_diverse_beam_search_equals_the_plain_algorithm(logits, k, penalty):
 
 def test_sampling_draws_independently_at_its_temperature():
     logits = random_logits(3)
-    draw = decode_together(markov_model(logits, 3, batch_size=4000), [Decoder("sampling", 2, 0.6)], 0)
+    draw = decode_chain(markov_model(logits, 3, batch_size=4000), [Decoder("sampling", 2, 0.6)], 0)
     p = {tokens: math.exp(log_prob) for tokens, log_prob in markov_law(logits, 3, 0.6).items()}
     assert_follows([tuple(pair) for pair in drawn(draw)], {(a, b): p[a] * p[b] for a in p for b in p})
 
@@ -93,7 +99,7 @@ def test_sampling_draws_independently_at_its_temperature():
 @pytest.mark.parametrize("method", ["sampling", "stochastic_beam", "diverse_beam"])
 def test_the_first_rows_of_a_wide_search_are_the_narrow_search(method):
     decoders = [Decoder(method, k, 0.7, 0.4) for k in (3, 8)]
-    narrow, wide = drawn(decode_together(markov_model(random_logits(9), 6), decoders, 5))
+    narrow, wide = drawn(decode_chain(markov_model(random_logits(9), 6), decoders, 5))
     assert narrow == wide[:3]
 
 
@@ -102,9 +108,9 @@ def test_decoders_side_by_side_give_what_each_gives_alone_from_fewer_rows():
     model = replace(chain, step=lambda prefixes: rows.append(len(prefixes.inputs)) or chain.step(prefixes))
     methods = ("beam", "sampling", "stochastic_beam", "diverse_beam")
     decoders = [Decoder(method, k, t, 0.3) for method in methods for k, t in [(2, 0.3), (5, 0.5), (4, 1.0)]]
-    together, shared_rows = drawn(decode_together(model, decoders, [3, 4])), sum(rows)
+    together, shared_rows = drawn(decode_chain(model, decoders, [3, 4])), sum(rows)
     for place, decoder in enumerate(decoders):
-        assert together[place :: len(decoders)] == drawn(decode_together(model, [decoder], [3, 4]))
+        assert together[place :: len(decoders)] == drawn(decode_chain(model, [decoder], [3, 4]))
     assert shared_rows < (sum(rows) - shared_rows) / 2
 
 
@@ -119,7 +125,7 @@ def test_stochastic_beam_is_the_library_s_own():
 
 @pytest.mark.parametrize("k", [2, 7])
 def test_beam_search_equals_stock_generate_while_nothing_finishes(k):
-    """Only stock `generate` refills the place of a finished sequence, so here no token ends one."""
+    """Only stock `generate` refills the slot of a finished sequence, so here no token ends one."""
     model = tiny_llama(vocab_size=30, eos_token_id=None)
     inputs = padded_batch(model, [[3, 4, 5], [6], [9, 2]])
     ours = decode_with(model, inputs, [Decoder("beam", k)], max_new_tokens=8)

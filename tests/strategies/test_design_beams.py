@@ -27,12 +27,18 @@ from toys import (
 
 import sbs_decode
 from sbs_decode import SequenceModel
+from sbs_decode.core.noise import root_keys
+from sbs_decode.core.sequence_model import SequenceModelEngine
 from sbs_decode.designs import ConditionalPoisson, Systematic, log_inclusion_probabilities
 from sbs_decode.strategies import STRATEGIES
-from sbs_decode.strategies.design_beams import conditional_poisson, rule
+from sbs_decode.strategies.design_beams import conditional_poisson, policy
 
 POISSON, SYSTEMATIC = "conditional_poisson_beam", "systematic_beam"
 both_beams = pytest.mark.parametrize("strategy", [POISSON, SYSTEMATIC])
+
+
+def run(strategy, model, k, seed, repeats):
+    return STRATEGIES[strategy](SequenceModelEngine(model), root_keys(seed, model.batch_size, repeats), k)
 
 
 def plain_design(strategy, log_probs, log_weights, k):
@@ -95,7 +101,7 @@ def test_sets_and_their_weights_follow_the_design(strategy, vocab_size, k, steps
         sequences, _, log_weights = zip(*beam, strict=True)
         law[outcome(sequences, log_weights)] += chance
     assert sum(law.values()) == pytest.approx(1)
-    draw = STRATEGIES[strategy](markov_model(logits, steps), k, 0, 8000)
+    draw = run(strategy, markov_model(logits, steps), k, 0, 8000)
     assert_follows([*map(outcome, drawn(draw), draw.log_weights.tolist())], law)
 
 
@@ -112,7 +118,7 @@ def test_light_candidates_have_their_exact_odds(monkeypatch, probs, k):
     monkeypatch.setattr(conditional_poisson, "Split", CoarseSplit)
     table = torch.tensor([probs], dtype=torch.float64).log()
     law = {tuple(each[0] for each in beam): p for p, beam in plain_runs(POISSON, table, k, 1)}
-    draw = STRATEGIES[POISSON](markov_model(table, 1), k, 0, 15_000)
+    draw = run(POISSON, markov_model(table, 1), k, 0, 15_000)
     assert_follows([tuple(row) for row in drawn(draw)], law)
 
 
@@ -132,7 +138,7 @@ def zipf_model(vocab_size, exponent, max_length):
 def test_weights_equal_those_of_the_design_on_a_whole_large_vocabulary(strategy, exponent, k):
     vocab_size = 4001
     model = zipf_model(vocab_size, exponent, 2)
-    first, second = (STRATEGIES[strategy](replace(model, max_length=n), k, 0, 1) for n in (1, 2))
+    first, second = (run(strategy, replace(model, max_length=n), k, 0, 1) for n in (1, 2))
     tokens = first.tokens[0]
     steps = model.step(sbs_decode.Prefixes(tokens, tokens, tokens)).double().log_softmax(-1)
     log_probs, log_weights = ((logs.T + steps).flatten() for logs in (first.log_probs, first.log_weights))
@@ -149,7 +155,7 @@ def test_every_part_of_a_large_vocabulary_is_drawn_as_often_as_the_design_says(s
     vocab_size, k, repeats = 4001, 4, 2000
     logits = -1.4 * torch.arange(vocab_size).log1p().double()
     _, log_marginals = plain_design(strategy, *[logits.log_softmax(0)] * 2, k)
-    tokens = STRATEGIES[strategy](markov_model(logits[None], 1), k, 0, repeats).tokens[..., 0]
+    tokens = run(strategy, markov_model(logits[None], 1), k, 0, repeats).tokens[..., 0]
     one_each = tokens[range(repeats), torch.arange(repeats) % k]
     octaves = torch.arange(1, vocab_size + 1).log2().long()
     law = octaves.bincount(log_marginals.exp() / k)
@@ -160,7 +166,7 @@ def test_every_part_of_a_large_vocabulary_is_drawn_as_often_as_the_design_says(s
 @pytest.mark.parametrize("k", [1, 4])
 def test_weights_are_unbiased_for_sequences_of_mixed_lengths(strategy, k):
     logits = random_logits(7, scale=1.5)
-    draw = STRATEGIES[strategy](markov_model(logits, 3, temperature=0.8), k, 1, 8000)
+    draw = run(strategy, markov_model(logits, 3, temperature=0.8), k, 1, 8000)
     assert draw.lengths.unique().tolist() == [1, 2, 3]
     assert_unbiased(draw, markov_law(logits, 3, 0.8))
 
@@ -177,7 +183,7 @@ def test_rows_are_distinct_and_fill_the_beam(strategy, vocab_size, max_length, k
     logits = random_logits(vocab_size, seed)
     logits[:, 1:].masked_fill_(logits[:, 1:] < -1, -math.inf)
     law = markov_law(logits, max_length, temperature)
-    draw = STRATEGIES[strategy](markov_model(logits, max_length, temperature=temperature), k, seed, 2)
+    draw = run(strategy, markov_model(logits, max_length, temperature=temperature), k, seed, 2)
     size = min(k, len(law))
     assert draw.valid.tolist() == [[True] * size + [False] * (k - size)] * 2
     assert torch.equal(draw.log_weights.isfinite(), draw.valid)
@@ -195,7 +201,7 @@ def test_rows_are_distinct_and_fill_the_beam(strategy, vocab_size, max_length, k
 def test_tokens_masked_by_a_finite_number_displace_no_others(strategy, mask):
     logits = random_logits(6).float()
     logits[:, 2:] = mask
-    draw = STRATEGIES[strategy](markov_model(logits, 3), 9, 0, 2)
+    draw = run(strategy, markov_model(logits, 3), 9, 0, 2)
     assert draw.log_weights.exp().sum(1).tolist() == pytest.approx([1, 1])
 
 
@@ -203,11 +209,11 @@ def test_tokens_masked_by_a_finite_number_displace_no_others(strategy, mask):
 def test_beside_a_probability_that_rounds_to_one_the_rest_keep_their_proportions(strategy):
     shares = torch.tensor([0.5, 0.3, 0.2], dtype=torch.float64)
     logits = torch.cat([torch.zeros(1), shares.log() - 2000])
-    draw = STRATEGIES[strategy](markov_model(logits[None], 1), 2, 0, 3000)
+    draw = run(strategy, markov_model(logits[None], 1), 2, 0, 3000)
     assert (draw.log_probs[:, 0] == 0).all()
     assert_follows(draw.tokens[:, 1, 0].tolist(), dict(enumerate(shares.tolist(), 1)))
     torch.testing.assert_close(draw.log_weights, torch.tensor([0, -2000]).double().expand(3000, 2))
-    alone = STRATEGIES[strategy](markov_model(logits[None], 1), 1, 0, 1)
+    alone = run(strategy, markov_model(logits[None], 1), 1, 0, 1)
     assert (alone.tokens.item(), alone.log_weights.item()) == (0, pytest.approx(0))
 
 
@@ -216,7 +222,7 @@ def test_long_sequences_keep_exact_weights(strategy):
     """All sequences are equally likely, so each of the k weighs 1/k."""
     logits = torch.zeros(1, 30_000)
     model = SequenceModel(lambda rows: logits.expand(len(rows.inputs), -1), lambda rows: rows.inputs < 0, 100)
-    draw = STRATEGIES[strategy](model, 3, 0, 1)
+    draw = run(strategy, model, 3, 0, 1)
     assert (draw.log_probs < -1000).all()
     assert len(set(drawn(draw)[0])) == 3
     assert draw.log_weights[0].exp().tolist() == pytest.approx([1 / 3] * 3)
@@ -225,9 +231,9 @@ def test_long_sequences_keep_exact_weights(strategy):
 @both_beams
 def test_searches_do_not_depend_on_how_they_are_chunked(strategy, monkeypatch):
     model = zipf_model(2000, 1.3, 4)
-    together = STRATEGIES[strategy](model, 6, 0, 10)
-    monkeypatch.setattr(rule, "_BLOCKS_PER_CHUNK", 1)
-    apart = STRATEGIES[strategy](model, 6, 0, 10)
+    together = run(strategy, model, 6, 0, 10)
+    monkeypatch.setattr(policy, "_BLOCKS_PER_CHUNK", 1)
+    apart = run(strategy, model, 6, 0, 10)
     assert drawn(apart) == drawn(together)
     torch.testing.assert_close(apart.log_weights, together.log_weights)
 

@@ -7,8 +7,15 @@ from hypothesis import strategies as st
 from toys import drawn, markov_model, padded_batch, random_logits, tiny_llama, tiny_t5
 
 from sbs_decode import sample, stochastic_beam_search
+from sbs_decode.core.noise import root_keys
+from sbs_decode.core.sequence_model import SequenceModelEngine
 from sbs_decode.strategies.continuing import continue_search
-from sbs_decode.strategies.look_ahead import lazy_beam_search
+from sbs_decode.strategies.look_ahead import look_ahead_search
+from sbs_decode.strategies.stochastic_beam import traced_search
+
+
+def with_look_ahead(model, k, seed, repeats=1):
+    return look_ahead_search(SequenceModelEngine(model), root_keys(seed, model.batch_size, repeats), k)
 
 
 def assert_same(first, second, tolerance=1e-9):
@@ -40,31 +47,29 @@ def recorded(model):
 def test_it_draws_what_the_plain_search_draws(vocab_size, max_length, temperature, repeats, seed):
     model = markov_model(random_logits(vocab_size, seed), max_length, batch_size=3, temperature=temperature)
     watched, searches = recorded(model)
-    assert_same(
-        lazy_beam_search(watched, 50, seed, repeats), stochastic_beam_search(model, 50, seed, repeats)
-    )
-    assert len(searches) == 2  # scouted, and never thrown away
+    assert_same(with_look_ahead(watched, 50, seed, repeats), stochastic_beam_search(model, 50, seed, repeats))
+    assert len(searches) == 2  # after a pilot, and never thrown away
 
 
 def test_it_runs_fewer_rows_when_sequences_branch_late():
     logits = random_logits(30)
     logits[:, 1] = -torch.inf
     model = markov_model(logits, max_length=30, temperature=0.05)
-    (lazy_model, lazy_rows), (plain_model, plain_rows) = recorded(model), recorded(model)
-    lazy_beam_search(lazy_model, 200, seed=0)
+    (pruned_model, pruned_rows), (plain_model, plain_rows) = recorded(model), recorded(model)
+    with_look_ahead(pruned_model, 200, seed=0)
     stochastic_beam_search(plain_model, 200, seed=0)
-    assert sum(lazy_rows) < 0.85 * sum(plain_rows)
+    assert sum(pruned_rows) < 0.85 * sum(plain_rows)
 
 
-def test_a_misled_scout_costs_time_but_not_exactness():
+def test_a_misled_pilot_costs_time_but_not_exactness():
     model = markov_model(random_logits(10), max_length=8, temperature=0.1)
     watched, searches = recorded(model)
 
-    def flatter_for_the_scout(prefixes):
+    def flatter_for_the_pilot(prefixes):
         return watched.step(prefixes) * (0.1 if len(searches) == 1 else 1)
 
     assert_same(
-        lazy_beam_search(replace(model, step=flatter_for_the_scout), 200, seed=0),
+        with_look_ahead(replace(model, step=flatter_for_the_pilot), 200, seed=0),
         stochastic_beam_search(model, 200, seed=0),
     )
     assert len(searches) == 3
@@ -76,7 +81,7 @@ def test_a_transformers_model_can_be_searched_twice(build, prompt_length):
     model = build(vocab_size=20)
     inputs = padded_batch(model, [[2, 3], [4 + i % 9 for i in range(prompt_length)]])
     settings = {"k": 64, "seed": 0, "temperature": 0.3, "max_new_tokens": 10}
-    plain = sample(model, **inputs, **settings, strategy=stochastic_beam_search, use_cache=False)
+    plain = sample(model, **inputs, **settings, strategy=traced_search, use_cache=False)
     assert_same(sample(model, **inputs, **settings), plain, tolerance=1e-3)
 
 
@@ -93,9 +98,9 @@ def test_continuing_equals_one_search_and_runs_only_the_new_rows(
 ):
     model = markov_model(random_logits(vocab_size, seed), max_length, batch_size=3, temperature=temperature)
     seeds, (watched, searches) = [seed, seed, 0], recorded(model)
-    draw = lazy_beam_search(model, k, seeds, repeats=2)
+    draw = with_look_ahead(model, k, seeds, repeats=2)
     for n in additions:
         k += n
-        draw = continue_search(draw, 1e-9, watched, k, seeds, repeats=2)
+        draw = continue_search(SequenceModelEngine(watched), draw, n, 1e-9)
         assert_same(draw, stochastic_beam_search(model, k, seeds, repeats=2))
         assert searches[-1] <= 6 * n * max_length

@@ -37,12 +37,13 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
 
     @Halving
     def translate(batch: Sequence[Prompt]) -> list[Result]:
+        seeds = [line_seed(config.seed, prompt.line) for prompt in batch]
         samples = translator.search(
             batch,
-            lambda model, k, seed, repeats: decode_together(model, decoders, seed),
+            lambda engine, keys, k: decode_together(engine, decoders, seeds),
             k=width,
             repeats=len(decoders),
-            seed=[line_seed(config.seed, prompt.line) for prompt in batch],
+            seed=seeds,
         )
         described, results = iter(translator.describe(samples)), []
         for prompt in batch:

@@ -7,19 +7,20 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from sbs_decode.core.beam import Beam, Draw
-from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.prefixes import SequenceModel
+from torch import Tensor
+
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.search import search
 from sbs_decode.errors import InputError
 from sbs_decode.experiments.config import Config, Estimation
 from sbs_decode.experiments.data import Sentence, spread
+from sbs_decode.experiments.decoders import Decoder
 from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
 from sbs_decode.experiments.translator import Translator, share_texts
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
-from sbs_decode.strategies.baselines import IndependentDraws, likeliest_prefixes
 from sbs_decode.text.model import Prompt
 
 # It bounds the memory of one search. It also decides the seeds, so it is not a setting.
@@ -60,13 +61,10 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
     by_line = {sentence.line: sentence for sentence in sentences}
 
     def repeat(prompt: Prompt, temperature: float, series: Series, ids: list[str]) -> list[Result]:
+        seeds = [random.Random(f"{config.seed}/{ids[0]}").getrandbits(63)]
+        strategy = _strategy(series.method, seeds)
         samples = translator.search(
-            [prompt],
-            _OWN_STRATEGIES.get(series.method) or find_strategy(series.method),
-            k=series.k,
-            repeats=len(ids),
-            temperature=temperature,
-            seed=random.Random(f"{config.seed}/{ids[0]}").getrandbits(63),
+            [prompt], strategy, k=series.k, repeats=len(ids), temperature=temperature, seed=seeds
         )
         common = by_line[prompt.line]._asdict() | {"length_limit": translator.length_limit(prompt)}
         common |= {"temperature": temperature, "method": series.method, "k": series.k}
@@ -93,20 +91,14 @@ def _blocks(case: str, series: Series) -> list[list[str]]:
     return [ids[start : start + size] for start in range(0, len(ids), size)]
 
 
-def _beam_search(model: SequenceModel, k: int, seed: Seed, repeats: int) -> Draw:
-    return search(Beam.start(model, k, repeats), likeliest_prefixes)
+def _strategy(method: str, seeds: list[int]) -> Strategy:
+    def baseline(engine: Engine, keys: Tensor, k: int) -> Samples:
+        policy = Decoder(method, k).policy(seeds, repeats=keys.shape[1])
+        return Samples.from_history(search(engine, Nodes.roots(keys.to(engine.device), k), policy))
 
-
-def _sampling(model: SequenceModel, k: int, seed: Seed, repeats: int) -> Draw:
-    keys = root_keys(seed, model.batch_size, repeats * k).to(model.device)
-    return search(Beam.start(model, k, repeats), IndependentDraws(keys))
-
-
-_OWN_STRATEGIES: dict[str, Strategy] = {
-    "beam": _beam_search,
-    "reference": find_strategy("stochastic_beam"),
-    "sampling": _sampling,
-}
+    if method in ("beam", "sampling"):
+        return baseline
+    return find_strategy("stochastic_beam" if method == "reference" else method)
 
 
 def _weighting_fields(samples: Samples, place: int) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import Draw
 from sbs_decode.estimators.weights import Method, beam_search_estimate, monte_carlo_estimate
 from sbs_decode.experiments.store import Result
 from sbs_decode.samples import Samples
@@ -59,10 +58,10 @@ def _restore(series: Sequence[Result], k: int) -> Samples:
         fields[name] = _padded([each[name] for each in series], k)
     for name in series[0].keys() & {"threshold", "log_unsampled_mass"}:
         fields[name] = _padded([[] if each[name] is None else [each[name]] for each in series], 1)[:, 0]
-    valid, nothing = fields["log_probs"] > -math.inf, torch.empty(len(series), k, 0)
-    lengths = torch.zeros(len(series), k, dtype=torch.long)
-    return Samples.from_draw(
-        Draw(nothing.long(), nothing, nothing, lengths, valid=valid, truncated=lengths.bool(), **fields)
+    valid = fields["log_probs"] > -math.inf
+    tokens = torch.empty(*valid.shape, 0, dtype=torch.long)
+    return Samples(
+        tokens.flatten(0, 1), tokens=tokens, lengths=tokens.sum(2), valid=valid, settings={}, **fields
     )
 
 

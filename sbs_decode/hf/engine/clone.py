@@ -1,59 +1,90 @@
-"""A private stand-in for the caller's model, so that decoding never changes the original."""
+"""Borrow the caller's model for decoding, and leave it as it was found."""
 
 import copy
-from typing import TypeVar
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from sbs_decode.errors import InputError
-from sbs_decode.hf.engine.linear import FastLinear
+from sbs_decode.hf import compat
+from sbs_decode.hf.engine.checksum import Checksums
+from sbs_decode.hf.engine.linear import use_fast_layers
+from sbs_decode.hf.quirks import quirks
 
-Module = TypeVar("Module", bound=nn.Module)
-
-# What a call can add to or replace in: PEFT and transformers register hooks as they run.
-_OWN_ATTRIBUTES = (
-    "_buffers",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_parameters",
-)
+_locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
-def weight_sharing_clone(model: Module, differentiable: bool = False) -> Module:
-    """The same weights in a new tree of modules, in eval mode, and faster unless `differentiable`.
+@contextmanager
+def borrowed(model: Any, checksums: Checksums | None = None) -> Iterator[Any]:
+    """The model with dropout off. Given the `checksums` of its weights, it is faster but has no gradient.
 
-    Whatever a forward pass stores on a module lands on the twin, so threads can share a model. A model
-    that cannot have a twin stands for itself, and must be in eval mode already.
+    It is a weight-sharing clone where possible. Whatever a forward pass stores on a module then lands on
+    the clone, so threads can share a model. Otherwise it is the model itself, for one thread at a time.
     """
     modules = list(model.modules())
-    if any(map(_is_tied_to_itself, modules)):
-        if any(module.training for module in modules):
-            raise InputError(
-                "the model is in training mode, where it has no fixed distribution: call `model.eval()` first"
-            )
-        return model
+    if quirks(model).can_clone and not any(map(_is_wrapped, modules)):
+        yield _clone(modules, checksums)
+        return
+    with _locks.setdefault(model, threading.RLock()):
+        training = [module for module in modules if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield model
+        finally:
+            for module in training:
+                module.training = True
 
-    # PEFT can take a merged adapter out of the weights in the middle of a forward pass.
-    has_fixed_weights = not any(vars(module).get("merged_adapters") for module in modules)
-    twins = {module: object.__new__(type(module)) for module in modules}
-    for module, twin in twins.items():
-        state = vars(twin)
-        state.update(vars(module), training=False)
-        state.update({name: state[name].copy() for name in _OWN_ATTRIBUTES})
-        state["_modules"] = {name: twins.get(child) for name, child in module._modules.items()}  # type: ignore[arg-type]
+
+def _is_wrapped(module: nn.Module) -> bool:
+    """Whether a wrapper, such as accelerate's or a compiler's, would call the original from a clone."""
+    return compat.is_compiled(module) or "forward" in vars(module) or "generate" in vars(module)
+
+
+def _clone(modules: list[nn.Module], checksums: Checksums | None) -> nn.Module:
+    clones = compat.shallow_copies(modules)
+    configs: dict[int, PreTrainedConfig] = {}
+
+    def own_copy(config: PreTrainedConfig) -> PreTrainedConfig:
+        if id(config) not in configs:
+            state = vars(configs.setdefault(id(config), copy.copy(config)))
+            state.update(
+                {name: own_copy(part) for name, part in state.items() if isinstance(part, PreTrainedConfig)}
+            )
+        return configs[id(config)]
+
+    for module, clone in clones.items():
+        state = vars(clone)
+        state["training"] = False
+        if isinstance(state.get("config"), PreTrainedConfig):
+            state["config"] = own_copy(state["config"])
         if "generation_config" in state:
             state["generation_config"] = copy.copy(state["generation_config"])
-        for name, buffer in module._buffers.items():
-            if name.endswith("inv_freq") and buffer is not None:  # LongRoPE overwrites it in place
-                twin._buffers[name] = buffer.clone()
-        if not differentiable and FastLinear.suits(module):
-            FastLinear.take_over(twin, module, has_fixed_weights)
-    return twins[model]  # type: ignore[return-value]
+        if "rope_type" in state:  # LongRoPE overwrites its frequencies in place
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(clone, name, buffer.clone())
+    _prefer_sdpa(modules, [*configs.values()])
+    if checksums is not None:
+        use_fast_layers(clones, checksums)
+    return clones[modules[0]]
 
 
-def _is_tied_to_itself(module: nn.Module) -> bool:
-    """Whether a wrapper, such as accelerate's or a compiler's, would call the original from a twin."""
-    # RWKV rescales its weights in place, and notes on the module that it has.
-    rescales = "layers_are_rescaled" in vars(module)
-    return rescales or module._compiled_call_impl is not None or "forward" in vars(module)
+def _prefer_sdpa(modules: list[nn.Module], configs: list[PreTrainedConfig]) -> None:
+    """Flash and flex attention cannot share keys between rows, and torch's attention computes the same."""
+    fused = [
+        config
+        for config in configs
+        if any(word in (compat.attention_implementation(config) or "") for word in ("flash", "flex"))
+    ]
+    if (
+        fused
+        and all(compat.supports_sdpa(module) for module in modules if isinstance(module, PreTrainedModel))
+        and any(compat.calls_attention_interface(module) for module in modules)
+        and not any(getattr(config, "attn_logit_softcapping", None) for config in configs)
+    ):
+        for config in fused:
+            compat.set_attention_implementation(config, "sdpa")

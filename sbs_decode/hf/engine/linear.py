@@ -1,10 +1,14 @@
 """Linear layers through oneDNN, which on a CPU is up to four times as fast as the default on few rows."""
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+
+from sbs_decode.hf import compat
+from sbs_decode.hf.engine.checksum import Checksums, weight_checksums
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -14,11 +18,14 @@ _TYPICAL_ROWS = 16
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
     "AVX"
 )
+_DTYPES = (
+    (torch.float32, torch.bfloat16) if _HAS_ONEDNN and compat.has_onednn_bfloat16() else (torch.float32,)
+)
 
 
 class _Packed(NamedTuple):
     weight: Tensor
-    fingerprint: Tensor
+    checksum: bytes
 
 
 _packed: WeakKeyDictionary[nn.Module, _Packed] = WeakKeyDictionary()
@@ -28,19 +35,33 @@ def optimize(model: Module) -> Module:
     """Keep a second copy of the model's linear weights, laid out for fast decoding, and return the model.
 
     The model itself is unchanged, and can still be trained, saved and moved. Each search checks the
-    copies against the weights and renews those that differ. Only float32 layers on an x86 CPU are
-    copied; elsewhere this does nothing.
+    copies against the weights and renews those that differ. Only layers on an x86 CPU are copied;
+    elsewhere this
+    does nothing.
     """
+    checksums = weight_checksums(model)
     for module in model.modules():
         if FastLinear.suits(module):
-            _pack(module)
+            _pack(module, checksums)
     return model
 
 
+def use_fast_layers(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
+    """Turn the suitable layers of a weight-sharing clone into `FastLinear`."""
+    # PEFT can take a merged adapter out of the weights in the middle of a forward pass.
+    has_fixed_weights = not any(vars(module).get("merged_adapters") for module in clones)
+    for module, clone in clones.items():
+        if FastLinear.suits(module):
+            weight = _pack(module, checksums) if has_fixed_weights and module in _packed else module.weight
+            clone.__class__ = FastLinear
+            vars(clone).update(operands=(weight, module.bias), multiply=compat.onednn_linear()[1])
+
+
 class FastLinear(nn.Linear):
-    """What a suitable `nn.Linear` becomes in an inference twin."""
+    """What a suitable `nn.Linear` becomes in a clone."""
 
     operands: tuple[Tensor, Tensor | None]
+    multiply: Callable[..., Tensor]
 
     @staticmethod
     def suits(module: nn.Module) -> bool:
@@ -48,7 +69,7 @@ class FastLinear(nn.Linear):
             type(module) is nn.Linear
             and type(module.weight) is nn.Parameter
             and module.weight.is_cpu
-            and module.weight.dtype == torch.float32
+            and module.weight.dtype in _DTYPES
             and module.weight.numel() >= _MIN_WEIGHTS
             and module.weight.is_contiguous()
             and _HAS_ONEDNN
@@ -56,34 +77,15 @@ class FastLinear(nn.Linear):
             and not torch.is_autocast_enabled("cpu")
         )
 
-    @classmethod
-    def take_over(cls, twin: nn.Module, original: nn.Module, may_use_copy: bool) -> None:
-        weight = _pack(original) if may_use_copy and original in _packed else original.weight
-        twin.__class__ = cls
-        vars(twin)["operands"] = weight, original.bias
-
     def forward(self, input: Tensor) -> Tensor:
-        if type(input) is not Tensor or input.dtype != torch.float32 or not input.numel():
+        if type(input) is not Tensor or input.dtype != self.operands[0].dtype or not input.numel():
             return super().forward(input)
-        return _linear(input, *self.operands)
+        return self.multiply(input, *self.operands, "none", [], "")
 
 
-def _pack(module: nn.Module) -> Tensor:
-    weight: Tensor = module.weight.detach()  # type: ignore[operator]
-    fingerprint = _fingerprint(weight)
-    packed = _packed.get(module)
-    if packed is None or not torch.equal(packed.fingerprint, fingerprint):
-        packed = _packed[module] = _Packed(
-            torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), fingerprint
-        )
-    return packed.weight
-
-
-def _fingerprint(weight: Tensor) -> Tensor:
-    """The layer's output for one fixed, irregular input. torch's version counter misses writes to `.data`."""
-    probe = torch.arange(weight.shape[1], dtype=weight.dtype, device=weight.device).sin_().add_(2)
-    return _linear(probe[None], weight, None)
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+def _pack(module: Any, checksums: Checksums) -> Tensor:
+    checksum = checksums[module.weight]
+    if module not in _packed or _packed[module].checksum != checksum:
+        pack, _ = compat.onednn_linear()
+        _packed[module] = _Packed(pack(module.weight.detach(), _TYPICAL_ROWS), checksum)
+    return _packed[module].weight

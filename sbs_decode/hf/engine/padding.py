@@ -1,4 +1,4 @@
-"""Left-padded batches for models that padding would mislead: inputs of each length run apart, unpadded."""
+"""Which models left padding would mislead, and their requests without it."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,16 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.prefixes import Prefixes
 from sbs_decode.errors import InputError
-from sbs_decode.hf.engine.caches import copy_of, is_cache
-from sbs_decode.hf.engine.stepping import Stepper
+from sbs_decode.hf.generate.caches import copy_of, is_cache
 from sbs_decode.hf.generate.request import Request
-
-# A model that takes `position_ids` is taken to ignore padding, and any other not to. These are the
-# exceptions, which scripts/sweep_architectures.py finds.
-_RIGHT_WITHOUT_POSITIONS = {"bloom", "falcon_mamba", "mamba", "mamba2", "mpt"}
-_WRONG_WITH_POSITIONS = {"git", "recurrent_gemma", "reformer"}
+from sbs_decode.hf.quirks import quirks
 
 _PER_TOKEN = ("attention_mask", "inputs_embeds", "position_ids", "token_type_ids")
 _PER_INPUT = ("encoder_attention_mask", "encoder_hidden_states", "pixel_values")
@@ -24,23 +18,25 @@ _PER_INPUT = ("encoder_attention_mask", "encoder_hidden_states", "pixel_values")
 def is_misled_by_padding(request: Request) -> bool:
     if not any(request.padding):
         return False
-    config = request.model.config.get_text_config(decoder=True)
     # PEFT's virtual tokens go in front of the padding.
     has_virtual_tokens = "prepare_inputs_for_generation" in vars(request.model)
-    if has_virtual_tokens or _rescales_positions(config, request):
+    if has_virtual_tokens or rescales_positions(request):
         return True
-    if "position_ids" in request.model_kwargs:
-        return config.model_type in _WRONG_WITH_POSITIONS
-    return config.model_type not in _RIGHT_WITHOUT_POSITIONS
+    ignores_padding = quirks(request.model).ignores_padding
+    return "position_ids" not in request.model_kwargs if ignores_padding is None else not ignores_padding
 
 
-def _rescales_positions(config: Any, request: Request) -> bool:
+def rescales_positions(request: Request) -> bool:
     """Whether rotary frequencies will change with the length of the batch's longest row."""
+    config = request.model.config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") not in ("dynamic", "longrope"):
-        return False
-    limit = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-    return request.prompts.shape[1] + request.max_new_tokens > limit
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    return any(
+        request.prompt_length + request.max_new_tokens
+        > each.get("original_max_position_embeddings", config.max_position_embeddings)
+        for each in by_layer_type or [rope]
+        if each.get("rope_type") in ("dynamic", "longrope")
+    )
 
 
 def unpadded_requests(request: Request) -> list[tuple[Tensor, Request]]:
@@ -68,35 +64,3 @@ def _unpadded(name: str, request: Request, inputs: Tensor, padding: int) -> Any:
         f"padding would change the scores of {type(request.model).__name__}, and `{name}` cannot be "
         "split to avoid it: put prompts of equal length in each batch"
     )
-
-
-class UnpaddedSteppers:
-    """Acts as one `Stepper`, through one for each length of prompt."""
-
-    def __init__(self, request: Request) -> None:
-        self.groups = [_Group(*part) for part in unpadded_requests(request)]
-        self.device = self.groups[0].stepper.device
-
-    def __call__(self, prefixes: Prefixes, input_ids: Tensor) -> Tensor:
-        steps = [step for group in self.groups if (step := group.step(prefixes, input_ids))]
-        rows, logits = map(torch.cat, zip(*steps, strict=True))
-        return logits[rows.argsort().to(logits.device)]
-
-
-class _Group:
-    def __init__(self, inputs: Tensor, request: Request) -> None:
-        self.inputs = self.rows = inputs
-        self.prompt_length = request.prompts.shape[1]
-        self.stepper = Stepper(request)
-
-    def step(self, prefixes: Prefixes, input_ids: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The group's rows among the prefixes, and their logits."""
-        rows = torch.isin(prefixes.inputs.cpu(), self.inputs).nonzero()[:, 0]
-        if not len(rows):
-            return None
-        tokens, inputs, parents = (field.cpu() for field in prefixes.select(rows))
-        own = Prefixes(
-            tokens, torch.searchsorted(self.inputs, inputs), torch.searchsorted(self.rows, parents)
-        )
-        self.rows = rows
-        return rows, self.stepper(own, input_ids[rows, -self.prompt_length - tokens.shape[1] :])

@@ -1,134 +1,113 @@
-"""Tensors stored once per input and read by all of that input's rows."""
+"""Decoding with one cache row per prefix, by the model's own steps. It serves every architecture."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from functools import cached_property
+import copy
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from sbs_decode.core.layouts import Prefixes
+from sbs_decode.hf import compat
+from sbs_decode.hf.engine.attention import placeholder
+from sbs_decode.hf.engine.prefill import Prefill, cache_parts
+from sbs_decode.hf.engine.row_cache import Reordering, attend_to_parts, reorder, row_cache
+from sbs_decode.hf.generate.caches import is_cache
 
 
-class RowGroups:
-    """N rows, each of one of B inputs, and their arrangement as a `[B, width]` grid."""
+class RowDecoder:
+    """Gives the raw next-token logits of prefixes. Empty prefixes start it again from the prefill."""
 
-    def __init__(self, inputs: Tensor, batch_size: int, min_width: int = 1) -> None:
-        self.inputs = inputs
-        self.batch_size = batch_size
-        self.min_width = min_width
+    def __init__(self, prefill: Prefill) -> None:
+        self.prefill, self.model, self.device = prefill, prefill.model, prefill.logits.device
+        self._per_row = {
+            name for name, value in prefill.kwargs.items() if self._has_row_per_input(name, value)
+        }
+        has_cross_cache = any(len(cache_parts(cache)) == 2 for cache in prefill.caches.values())
+        self._unread = {"encoder_outputs"} if prefill.reads and has_cross_cache else set()
+        """Large arguments that no step reads, so that they need not be repeated for each row."""
+        if prefill.is_cached:
+            self._unread |= {
+                "inputs_embeds",
+                *([] if compat.has_own_steps(self.model) else compat.media_names()),
+            }
 
-    @cached_property
-    def counts(self) -> Tensor:
-        return self.inputs.bincount(minlength=self.batch_size)
+    def __call__(self, prefixes: Prefixes) -> Tensor:
+        prefill, prompts = self.prefill, self.prefill.request.prompts
+        if prefixes.tokens.shape[1] == 0:
+            self._module_state = prefill.module_state
+            self._inputs: Tensor | None = None
+            self._kwargs = prefill.kwargs | {
+                name: row_cache(cache, prefill) for name, cache in prefill.caches.items()
+            }
+            return prefill.logits.clone()
 
-    @cached_property
-    def columns(self) -> Tensor:
-        """`[N]`: each row's place among those of its input."""
-        ranks = self.inputs.argsort(stable=True).argsort()
-        return ranks - (self.counts.cumsum(0) - self.counts)[self.inputs]
-
-    @cached_property
-    def grid(self) -> Tensor:
-        """`[B, width]`: the row in each cell. Spare cells repeat their input's first row, or row 0."""
-        grid = self.inputs.new_full((self.batch_size, max(self.min_width, int(self.counts.max()))), -1)
-        grid[self.inputs, self.columns] = torch.arange(len(self.inputs), device=grid.device)
-        return torch.where(grid < 0, grid[:, :1].clamp(min=0), grid)
-
-    def to_grid(self, rows: Tensor) -> Tensor:
-        """`[N, ...]` to `[B, width, ...]`."""
-        return rows[None] if self._is_grid else rows[self.grid.to(rows.device)]
-
-    def from_grid(self, grid: Tensor) -> Tensor:
-        """`[B, width, ...]` to `[N, ...]`."""
-        return grid[0] if self._is_grid else grid[self.inputs.to(grid.device), self.columns.to(grid.device)]
-
-    @cached_property
-    def _is_grid(self) -> bool:
-        return self.batch_size == 1 and len(self.inputs) >= self.min_width
-
-
-class SharedRows(Tensor):
-    """Stands for `shared[groups.inputs]`, followed along dimension -2 by `own`, without building it.
-
-    torch's attention reads the parts where they lie. Any other operation gets the real tensor, so a
-    model that treats its keys and values in some other way is slower, but never wrong.
-    """
-
-    shared: Tensor
-    groups: RowGroups
-    own: Tensor | None
-
-    def __new__(cls, shared: Tensor, groups: RowGroups, own: Tensor | None = None) -> SharedRows:
-        shape = [len(groups.inputs), *shared.shape[1:]]
-        if own is not None:
-            shape[-2] += own.shape[-2]
-        rows = Tensor._make_wrapper_subclass(cls, shape, dtype=shared.dtype, device=shared.device)
-        rows.shared, rows.groups, rows.own = shared, groups, own
-        return rows
-
-    def build(self) -> Tensor:
-        rows = self.shared.index_select(0, self.groups.inputs.to(self.shared.device))
-        return rows if self.own is None else torch.cat([rows, self.own], -2)
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and (output := _attend(*args, **kwargs)) is not None:
-            return output
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.build, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor | None:
-    """Attention in which the rows of an input are so many queries on its keys. None if it cannot be."""
-    if not (isinstance(key, SharedRows) and isinstance(value, SharedRows)) or is_causal or dropout_p:
-        return None
-    groups, heads = key.groups, key.shared.shape[1]
-    if query.ndim != 4 or key.shared.ndim != 4:
-        return None
-    rows, query_heads, query_length, depth = query.shape
-
-    def by_key_head(tensor: Tensor) -> Tensor:  # [N, query heads, length, x] to [N, heads, queries, x]
-        return tensor.expand(rows, query_heads, query_length, -1).reshape(rows, heads, -1, tensor.shape[-1])
-
-    def pool(tensor: Tensor) -> Tensor:  # [N, heads, queries, x] to [B, heads, width * queries, x]
-        return groups.to_grid(tensor).transpose(1, 2).flatten(2, 3)
-
-    def unpool(tensor: Tensor) -> Tensor:
-        return groups.from_grid(tensor.unflatten(2, (-1, query.shape[2])).transpose(1, 2))
-
-    query = by_key_head(query)
-    mask = None if attn_mask is None else by_key_head(attn_mask)
-    if key.own is None or value.own is None:
-        pooled_mask = None if mask is None else pool(mask)
-        output = unpool(
-            F.scaled_dot_product_attention(pool(query), key.shared, value.shared, pooled_mask, scale=scale)
+        tokens, inputs, parents = (field.to(prompts.device) for field in prefixes)
+        self._follow(Reordering(parents, inputs, prefill.batch_size))
+        arguments = self.model.prepare_inputs_for_generation(
+            torch.cat([prompts[inputs], tokens], 1),
+            next_sequence_length=1 if prefill.is_cached else None,
+            **self._kwargs,
         )
-    else:
-        query = query * (depth**-0.5 if scale is None else scale)
-        scores = torch.cat([unpool(pool(query) @ key.shared.mT), query @ key.own.mT], -1)
-        if mask is not None:
-            scores = scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        weights = scores.softmax(-1).to(query.dtype)
-        on_shared, on_own = weights.tensor_split([key.shared.shape[2]], -1)
-        output = unpool(pool(on_shared) @ value.shared) + on_own @ value.own
-    return output.reshape(rows, query_heads, query_length, -1)
+        with prefill.router(attend_to_parts) if prefill.reads else nullcontext():
+            outputs = self.model(**arguments, return_dict=True)
+        self._module_state = {place: getattr(*place) for place in self._module_state}
+        self._kwargs = compat.next_step_kwargs(self.model, outputs, self._kwargs)
+        return outputs.logits[:, -1].contiguous()
+
+    def _follow(self, reordering: Reordering) -> None:
+        """Bring all that the model keeps per row into the order of the next step."""
+        self.prefill.request.adapters.follow(reordering.inputs)
+        for (module, name), value in self._module_state.items():
+            setattr(module, name, reordering.apply(value))
+        has_new_inputs = self._inputs is None or not torch.equal(self._inputs, reordering.inputs)
+        self._inputs = reordering.inputs
+        for name, value in self._kwargs.items():
+            if is_cache(name, value):
+                self._kwargs[name] = reorder(value, reordering, self.model)
+            elif self._holds_features(name, value):
+                if has_new_inputs:
+                    self._kwargs[name] = features_by_row(
+                        self.prefill, name, reordering.inputs, name in self._unread
+                    )
+            elif name in self._per_row and value is not None:
+                self._kwargs[name] = reordering.apply(value, _row_dim(name, value))
+
+    def _holds_features(self, name: str, value: Any) -> bool:
+        """Whether an argument is large, and the same for all rows of an input."""
+        is_fixed = name in self._per_row and not (
+            compat.has_own_steps(self.model) and name not in self._unread
+        )
+        return value is not None and (
+            name == "encoder_outputs" or (is_fixed and value.is_floating_point() and value.ndim > 2)
+        )
+
+    def _has_row_per_input(self, name: str, value: Any) -> bool:
+        return (
+            torch.is_tensor(value)
+            and value.ndim > 0
+            and value.shape[_row_dim(name, value)] == self.prefill.batch_size
+        )
+
+
+def features_by_row(prefill: Prefill, name: str, inputs: Tensor, is_unread: bool) -> Any:
+    """An argument with one row per input, or an encoder's outputs, for rows that belong to `inputs`."""
+
+    def mapped(each: Any) -> Any:
+        if not torch.is_tensor(each) or each.shape[:1] != (prefill.batch_size,):
+            return each
+        if is_unread and each.is_floating_point():
+            return placeholder(each, len(inputs), *each.shape[1:])
+        return each.index_select(0, inputs.to(each.device))
+
+    value = prefill.kwargs[name]
+    if not isinstance(value, dict):
+        return tuple(map(mapped, value)) if isinstance(value, tuple | list) else mapped(value)
+    outputs = copy.copy(value)
+    for name, each in value.items():
+        outputs[name] = mapped(each)
+    return outputs
+
+
+def _row_dim(name: str, value: Tensor) -> int:
+    return 1 if name == "position_ids" and value.ndim == 3 else 0  # multimodal rotary positions

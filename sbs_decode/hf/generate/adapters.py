@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sbs_decode.errors import InputError
+from sbs_decode.hf import compat
 
 _PER_ROW = ("adapter_names", "alora_offsets")
 
@@ -52,7 +53,7 @@ def remove_adapter_hooks(model: nn.Module) -> None:
 
 def _per_row_hooks(model: nn.Module) -> Iterator[tuple[dict[int, Any], int, str]]:
     for module in model.modules():
-        for key, hook in list(module._forward_pre_hooks.items()):
+        for key, hook in list(compat.forward_pre_hooks(module).items()):
             for name in _PER_ROW:
                 if isinstance(hook, partial) and name in hook.keywords:
-                    yield module._forward_pre_hooks, key, name
+                    yield compat.forward_pre_hooks(module), key, name

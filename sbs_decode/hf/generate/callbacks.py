@@ -1,7 +1,8 @@
-"""Run logits processors and stopping criteria on open prefixes, whose rows change at every step."""
+"""Run logits processors and stopping criteria on active prefixes, whose rows change at every step."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ import transformers
 from torch import Tensor
 from transformers.generation import logits_process
 
-from sbs_decode.errors import InputError
-from sbs_decode.hf.engine.rows import RowGroups
+from sbs_decode.errors import UnsupportedSettingError
+from sbs_decode.hf import compat
+from sbs_decode.hf.engine.groups import RowGroups
 from sbs_decode.hf.generate.request import Request
 
 Callback = Callable[[Tensor, Tensor | None, Tensor], Tensor]
@@ -61,6 +63,16 @@ _STATEFUL = (
 )
 
 
+@dataclass(frozen=True)
+class RowWise:
+    """A callback whose result for a row depends on that row alone, so that it can be shown any rows."""
+
+    callback: Any
+
+    def __call__(self, ids: Tensor, scores: Tensor | None, inputs: Tensor) -> Tensor:
+        return self.callback(ids, scores)
+
+
 def adapt(callback: Any, request: Request, k: int) -> Callback:
     """Make a processor or criterion callable on any set of rows, or refuse it by name."""
     kind = type(callback)
@@ -68,13 +80,13 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
     if isinstance(callback, _STATEFUL):
         raise _refusal(callback)
     if stock_name in _ROW_WISE:
-        return lambda ids, scores, inputs: callback(ids, scores)
+        return RowWise(callback)
     if stock_name in _READ_PROMPT and (process := _without_padding(callback, request)):
         return process
     if stock_name in _READ_SOURCE and (setting := request.settings.get(_READ_SOURCE[stock_name])):
         return _per_input([_on_source(kind, setting, each) for each in _unpadded_sources(request)], request)
     if kind is transformers.PrefixConstrainedLogitsProcessor:
-        return _allow_only(callback._prefix_allowed_tokens_fn)
+        return _allow_only(compat.allowed_tokens_function(callback))
     return _OnFullBeam(callback, request, k)
 
 
@@ -85,7 +97,7 @@ def _without_padding(processor: Any, request: Request) -> Callback | None:
             return None
         processor = type(processor)(processor.penalty)
     elif ignored or not any(request.padding):
-        return lambda ids, scores, inputs: processor(ids, scores)
+        return RowWise(processor)
     return _per_input([processor] * len(request.prompts), request)
 
 
@@ -118,10 +130,12 @@ def _unpadded_sources(request: Request) -> list[Tensor]:
 
 def _allow_only(allowed_tokens: Callable[[int, Tensor], list[int]]) -> Callback:
     def process(ids: Tensor, scores: Any, inputs: Tensor) -> Tensor:
-        mask = torch.full_like(scores, -math.inf)
+        is_banned = torch.ones(scores.shape, dtype=torch.bool, device="cpu")
         for row, input_index in enumerate(inputs.tolist()):
-            mask[row, allowed_tokens(input_index, ids[row])] = 0
-        return mask.add_(scores)
+            is_banned[row, torch.as_tensor(allowed_tokens(input_index, ids[row]), dtype=torch.long).cpu()] = (
+                False
+            )
+        return scores.masked_fill(is_banned.to(scores.device), -math.inf)
 
     return process
 
@@ -129,7 +143,7 @@ def _allow_only(allowed_tokens: Callable[[int, Tensor], list[int]]) -> Callback:
 class _OnFullBeam:
     """Calls unknown code with at least k rows for each input, and checks that it keeps no state.
 
-    Rows trade places between steps, so state kept per row would give a wrong distribution. After each
+    Rows trade slots between steps, so state kept per row would give a wrong distribution. After each
     call the previous one is repeated with its rows rotated, and must give the same answer.
     """
 
@@ -173,9 +187,9 @@ class _OnFullBeam:
             raise _refusal(self.callback)
 
 
-def _refusal(callback: Any) -> InputError:
+def _refusal(callback: Any) -> UnsupportedSettingError:
     name = getattr(callback, "__name__", type(callback).__name__)
-    return InputError(
+    return UnsupportedSettingError(
         f"{name} cannot follow a beam, whose rows fork and trade places: its result for a row must depend "
         "only on that row's tokens, scores and input, not on earlier calls, other rows or their number"
     )

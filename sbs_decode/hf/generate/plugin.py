@@ -8,13 +8,12 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from sbs_decode.hf.generate.pipelines import without_pipeline_defaults
-from sbs_decode.hf.generate.request import Decoder
-from sbs_decode.hf.generate.settings import passed, passed_or_shipped
+from sbs_decode.hf import compat
+from sbs_decode.hf.generate.request import DecodingLoop
+from sbs_decode.hf.generate.settings import NEVER_DEFAULTED, passed, passed_or_shipped
 from sbs_decode.hf.sampling import sample
 
 _MARK = "_takes_strategy"
-_SIZES = ("num_beams", "num_return_sequences")
 
 
 def install() -> None:
@@ -48,15 +47,14 @@ def _with_strategy(stock_generate: Callable[..., Any], is_override: bool) -> Cal
         positional = _name_positional(stock_generate, args) if len(args) > 1 else {}
         arguments = positional | kwargs
         strategy = passed_or_shipped("strategy", model, arguments)
-        if strategy is None or isinstance(kwargs.get("custom_generate"), Decoder):
+        if strategy is None or isinstance(kwargs.get("custom_generate"), DecodingLoop):
             if not is_override:  # `strategy=None` must reach every `generate` on the way down
                 kwargs.pop("strategy", None)
             return stock_generate(model, *args, **kwargs)
 
-        arguments = without_pipeline_defaults(arguments)
-        if passed("strategy", arguments) is None and not any(passed(name, arguments) for name in _SIZES):
-            # The model's own config names the strategy, so k may stand there too.
-            arguments |= {name: passed_or_shipped(name, model, arguments) for name in _SIZES}
+        # Pipelines pass defaults, such as a temperature of 0.7, as if the user had.
+        if (given := compat.running_pipeline_settings()) is not None:
+            arguments |= {name: passed(name, given) for name in NEVER_DEFAULTED}
         wants_samples = passed_or_shipped("return_dict_in_generate", model, arguments)
         samples = sample(model, *args[:1], **arguments | {"strategy": strategy})
         if wants_samples:

@@ -1,23 +1,37 @@
 """Borrow the preparation that `generate` does: inputs, encoder pass, processors and stopping criteria."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig, GenerationMixin, MaxLengthCriteria, StopStringCriteria
+from transformers import (
+    ForcedEOSTokenLogitsProcessor,
+    GenerationConfig,
+    MaxLengthCriteria,
+    StopStringCriteria,
+)
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from sbs_decode.errors import InputError, UnsupportedError
-from sbs_decode.hf.engine.caches import copy_of, is_cache
+from sbs_decode.hf import compat
 from sbs_decode.hf.generate.adapters import Adapters, remove_adapter_hooks
+from sbs_decode.hf.generate.caches import copy_of, is_cache
 from sbs_decode.hf.generate.settings import (
     check_unchanged,
+    has_length_limit,
     passed_or_shipped,
     sampler_settings,
     settings_in_force,
     with_settings,
 )
-from sbs_decode.hf.generate.whisper import check_one_window, is_whisper
+from sbs_decode.hf.generate.whisper import for_one_window
+from sbs_decode.hf.limits import default_max_new_tokens, hard_position_limit, position_limit
+from sbs_decode.hf.quirks import quirks
 
 Result = TypeVar("Result")
 
@@ -38,44 +52,53 @@ class Request:
     """The model's main input: the encoder's, if there is one."""
     adapters: Adapters
     settings: dict[str, Any]
-    """The generation settings in force, but for `max_new_tokens`."""
+    """The generation settings in force."""
 
     @property
     def max_new_tokens(self) -> int:
-        limit = min(each.max_length for each in self.criteria if type(each) is MaxLengthCriteria)
-        return limit - self.prompts.shape[1]
+        return self.settings["max_new_tokens"]
+
+    @property
+    def prompt_length(self) -> int:
+        """The positions that the prompts take, which may have come as embeddings."""
+        embeddings = None if self.model.config.is_encoder_decoder else self.model_kwargs.get("inputs_embeds")
+        return (self.prompts if embeddings is None else embeddings).shape[1]
 
     @property
     def pad_token_id(self) -> int:
         """As in `generate`, the first EOS stands in for a missing pad token."""
-        pad = self.config._pad_token_tensor
-        return 0 if pad is None else int(pad)
+        given = (
+            torch.as_tensor(ids)
+            for ids in (self.config.pad_token_id, self.config.eos_token_id)
+            if ids is not None
+        )
+        return next((int(ids.flatten()[0]) for ids in given if ids.numel()), 0)
 
     @property
     def prompt_mask(self) -> Tensor | None:
         name = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
         return self.model_kwargs.get(name)
 
-    @property
+    @cached_property
     def padding(self) -> list[int]:
         """How many pad positions each prompt starts with."""
         mask = self.prompt_mask
         return [0] * len(self.prompts) if mask is None else mask.bool().int().argmax(1).tolist()
 
 
-class Decoder:
-    """The `custom_generate` callable that runs a job in place of the decoding loop.
+class DecodingLoop:
+    """The `custom_generate` callable that runs a job in place of the stock loop.
 
-    It returns itself. If that does not come back from `generate` untouched, the model's output is more
-    than the decoded tokens.
+    The job runs inside `generate`, since wrappers such as PEFT's set the model up only for that long. It
+    returns one ended sequence per input. If those do not come back from `generate` as they are, the model's
+    output is more than the decoded tokens.
     """
-
-    sequences = None  # SeamlessM4T looks this up before it returns text as it is
 
     def __init__(self, job: Callable[[Request], Any], model: Any, arguments: dict[str, Any]) -> None:
         self.job, self.model, self.arguments = job, model, arguments
         self.settings = sampler_settings(arguments)
-        self.results: list[Any] = []
+        self.has_length_limit = has_length_limit(model, arguments)
+        self.output: Any = None
 
     def __call__(
         self,
@@ -86,10 +109,13 @@ class Decoder:
         generation_config: GenerationConfig,
         inputs_tensor: Tensor,
         **model_kwargs: Any,
-    ) -> "Decoder":
-        if input_ids.ndim != 2 or type(model)._sample is not GenerationMixin._sample:
+    ) -> Any:
+        if self.output is not None or quirks(self.model).goes_on(self.model, self.arguments):
+            raise _goes_on(self.model)
+        if input_ids.ndim != 2 or compat.has_own_loop(model):
             raise _own_loop(model)
         check_unchanged(generation_config, self.settings, self.model)
+        max_length = min(each.max_length for each in stopping_criteria if type(each) is MaxLengthCriteria)
         request = Request(
             model,
             input_ids,
@@ -99,56 +125,71 @@ class Decoder:
             model_kwargs,
             inputs_tensor,
             Adapters.take_over(model, len(input_ids)),
-            settings_in_force(generation_config, self.model, self.arguments, input_ids.shape[1]),
+            settings_in_force(generation_config, self.model, self.arguments, input_ids.shape[1], max_length),
         )
         _check_padding(request)
-        self.results.append(self.job(request))
-        return self
+        if not self.has_length_limit:
+            _fit_into_positions(request)
+        self.result = self.job(request)
 
-    def __deepcopy__(self, memo: Any) -> "Decoder":  # PEFT copies the arguments of `generate`
+        ended = F.pad(input_ids, (0, 1), value=request.pad_token_id)
+        self.output = GenerateDecoderOnlyOutput(ended) if generation_config.return_dict_in_generate else ended  # type: ignore[arg-type]
+        return self.output
+
+    def __deepcopy__(self, memo: Any) -> "DecodingLoop":  # PEFT copies the arguments of `generate`
         return self
 
 
 def with_request(model: Any, job: Callable[[Request], Result], arguments: dict[str, Any]) -> Result:
     """Run `job` on what `model.generate(**arguments)` prepares."""
-    if is_whisper(model):
-        check_one_window(model, arguments)
-    decoder = Decoder(job, model, arguments)
-    prepared = _prepare_arguments(model, arguments, decoder.settings)
+    loop = DecodingLoop(job, model, arguments)
+    prepared = _prepare_arguments(model, arguments, loop)
     inputs = [prepared.pop("inputs")] if "inputs" in prepared else []
     try:
-        is_whole_output = model.generate(*inputs, **prepared, custom_generate=decoder) is decoder
-    except Exception:
-        if not decoder.results:
-            raise
-        is_whole_output = False
+        output = model.generate(*inputs, **prepared, custom_generate=loop)
     finally:
         remove_adapter_hooks(model)
-
-    if not decoder.results:
+    if loop.output is None:
         raise _own_loop(model)
-    if len(decoder.results) > 1 or not (is_whole_output or is_whisper(model)):
-        raise UnsupportedError(
-            f"{type(model).__name__}.generate goes on after decoding, to another stage or other outputs, "
-            "which a sample would lack: sample from its text model, or ask it for text only"
-        )
-    return decoder.results[0]
+    if output is not loop.output and not quirks(model).loops_over_audio(model):
+        raise _goes_on(model)
+    return loop.result
 
 
-def _prepare_arguments(model: Any, arguments: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    arguments = {
-        name: copy_of(value) if is_cache(name, value) else value for name, value in arguments.items()
-    }
+def _prepare_arguments(model: Any, arguments: dict[str, Any], loop: DecodingLoop) -> dict[str, Any]:
+    settings = dict(loop.settings)
+    # Some models write into the token ids, and all write into a cache.
+    prepared = {name: copy_of(value) if is_cache(name, value) else value for name, value in arguments.items()}
+    prepared |= (
+        {"input_ids": arguments["input_ids"].clone()} if arguments.get("input_ids") is not None else {}
+    )
+    prepared.pop("dtype", None)
     # With a custom loop, `generate` drops the tokenizer that its own stop-string criterion needs.
-    tokenizer = arguments.pop("tokenizer", None)
+    tokenizer = prepared.pop("tokenizer", None)
     if tokenizer is not None and (stop_strings := passed_or_shipped("stop_strings", model, arguments)):
         others = arguments.get("stopping_criteria") or []
-        arguments["stopping_criteria"] = [StopStringCriteria(tokenizer, stop_strings), *others]
-        settings = settings | {"stop_strings": None}
-    arguments = with_settings(model, arguments, settings)
-    if is_whisper(model):  # it ignores the temperature in a config
-        arguments["temperature"] = settings["temperature"]
-    return arguments
+        prepared["stopping_criteria"] = [StopStringCriteria(tokenizer, stop_strings), *others]
+        settings["stop_strings"] = None
+    if not loop.has_length_limit:
+        limit = default_max_new_tokens(position_limit(model), model.config.is_encoder_decoder)
+        settings["max_length" if quirks(model).loops_over_audio(model) else "max_new_tokens"] = limit
+    prepared = with_settings(model, prepared, settings)
+    return (
+        prepared | for_one_window(model, arguments, settings)
+        if quirks(model).loops_over_audio(model)
+        else prepared
+    )
+
+
+def _fit_into_positions(request: Request) -> None:
+    """Lower the default length limit to the room that the prompts leave."""
+    positions = hard_position_limit(request.model)
+    room = math.inf if positions is None else max(1, positions - request.prompt_length + 1)
+    if room < request.max_new_tokens:
+        request.settings["max_new_tokens"] = room
+        for processor in request.processors:
+            if type(processor) is ForcedEOSTokenLogitsProcessor:
+                processor.max_length = request.prompts.shape[1] + request.max_new_tokens
 
 
 def _check_padding(request: Request) -> None:
@@ -169,3 +210,10 @@ def _check_padding(request: Request) -> None:
 
 def _own_loop(model: Any) -> UnsupportedError:
     return UnsupportedError(f"{type(model).__name__} has its own decoding loop, which cannot be replaced")
+
+
+def _goes_on(model: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"{type(model).__name__}.generate goes on after decoding, to another stage or other outputs, "
+        "which a sample would lack: sample from its text model, or ask it for text only"
+    )

@@ -3,14 +3,16 @@
 import copy
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from sbs_decode.core.checks import check_temperature
-from sbs_decode.errors import InputError, UnsupportedError
+from sbs_decode.errors import UnsupportedError, UnsupportedSettingError
+from sbs_decode.hf import compat
 
 # These apply only when the caller passes them. Taken from a checkpoint or from transformers' defaults,
 # they would silently change every estimate. Each stands with the value that turns it off.
-_OFF_UNLESS_PASSED: dict[str, Any] = {
+OFF_UNLESS_PASSED: dict[str, Any] = {
     "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,
@@ -42,6 +44,8 @@ _STRUCTURAL = (
     "stop_strings",
 )
 
+_CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
+
 _RANKS = "it steers a search for the best sequences, and a sample follows their probabilities alone"
 _DRAFTS = "drafted tokens continue one sequence, and the beam holds many"
 _PER_STEP = (
@@ -67,7 +71,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "output_hidden_states": ((False,), _PER_STEP),
     "streamer": ((None,), "no token is final until the search ends"),
     "max_time": ((None,), "sequences cut off by the clock follow no fixed distribution"),
-    "synced_gpus": ((None, False), "each process runs its own number of forward passes"),
+    "synced_gpus": ((None, False), "under FSDP or ZeRO-3 each process would take its own steps"),
     "custom_generate": ((None,), "it would replace the search"),
     "token_healing": ((False,), "it rewrites the prompt; call `model.heal_tokens` on the prompt first"),
     "guidance_scale": (
@@ -80,7 +84,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     ),
 }
 
-NEVER_DEFAULTED = (*_OFF_UNLESS_PASSED, *_REFUSED)
+NEVER_DEFAULTED = (*OFF_UNLESS_PASSED, *_REFUSED)
 """The settings that no one but the caller may set."""
 
 
@@ -95,13 +99,26 @@ def passed_or_shipped(name: str, model: Any, arguments: dict[str, Any]) -> Any:
     return _shipped(name, model) if value is None and name not in arguments else value
 
 
+def has_length_limit(model: Any, arguments: dict[str, Any]) -> bool:
+    """Whether the caller or the checkpoint gives one. A shipped copy of transformers' default is none."""
+    is_shipped = _shipped("max_length", model) not in (None, compat.default_settings()["max_length"])
+    limits = (passed_or_shipped("max_new_tokens", model, arguments), passed("max_length", arguments))
+    return is_shipped or limits != (None, None)
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    kind = model.device.type
+    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else model.dtype
+
+
 def sampler_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """The settings under which `generate` prepares one row per input and the caller's distribution."""
     _refuse_meaningless(arguments)
     known = vars(GenerationConfig())
     settings = {name: off[0] for name, (off, _) in _REFUSED.items() if name in known}
     # A checkpoint's `use_cache=False` is left over from training.
-    for name, default in (_OFF_UNLESS_PASSED | {"use_cache": True}).items():
+    for name, default in (OFF_UNLESS_PASSED | {"use_cache": True}).items():
         settings[name] = default if (value := passed(name, arguments)) is None else value
     check_temperature(settings["temperature"])
     settings["temperature"] = float(settings["temperature"])
@@ -117,6 +134,7 @@ def with_settings(model: Any, arguments: dict[str, Any], settings: dict[str, Any
     # transformers deprecates settings beside a config, so they go into a copy of it. Only None cannot:
     # it would be filled from the checkpoint.
     config = others["generation_config"] = copy.deepcopy(arguments["generation_config"])
+    settings = {name: others.pop(name) for name in vars(GenerationConfig()).keys() & others.keys()} | settings
     vars(config).update(settings)
     unset = [name for name, value in settings.items() if value is None and _shipped(name, model) is not None]
     return others | dict.fromkeys(unset)
@@ -124,7 +142,7 @@ def with_settings(model: Any, arguments: dict[str, Any], settings: dict[str, Any
 
 def check_unchanged(config: GenerationConfig, settings: dict[str, Any], model: Any) -> None:
     """Refuse an override of `generate` that decodes under other settings than it was given."""
-    for name in (*_OFF_UNLESS_PASSED, "do_sample", "num_beams", "num_return_sequences"):
+    for name in (*OFF_UNLESS_PASSED, "do_sample", "num_beams", "num_return_sequences"):
         if isinstance(settings[name], int | float | None) and getattr(config, name) != settings[name]:
             raise UnsupportedError(
                 f"{type(model).__name__}.generate replaces `{name}`, so it would sample another distribution"
@@ -132,11 +150,15 @@ def check_unchanged(config: GenerationConfig, settings: dict[str, Any], model: A
 
 
 def settings_in_force(
-    config: GenerationConfig, model: Any, arguments: dict[str, Any], prompt_length: int
+    config: GenerationConfig, model: Any, arguments: dict[str, Any], prompt_length: int, max_length: int
 ) -> dict[str, Any]:
     """The settings that shape the distribution, as arguments that bring it about again."""
-    settings = {"temperature": config.temperature}
-    for name, off in _OFF_UNLESS_PASSED.items():
+    settings: dict[str, Any] = {
+        "max_new_tokens": max_length - prompt_length,
+        "temperature": config.temperature,
+    }
+    settings["dtype"] = str(compute_dtype(model)).removeprefix("torch.")
+    for name, off in OFF_UNLESS_PASSED.items():
         if (value := getattr(config, name)) != off:
             settings[name] = value
     min_new_tokens = max(0, (config.min_length or 0) - prompt_length)
@@ -147,6 +169,9 @@ def settings_in_force(
             value = passed_or_shipped(name, model, arguments)
         if value is not None or _shipped(name, model) is not None:
             settings[name] = value
+    # Code is not recorded, so the settings only name what a replay must be given again.
+    if callbacks := [name for name in _CALLBACKS if arguments.get(name)]:
+        settings["callbacks"] = callbacks
     return copy.deepcopy(settings)
 
 
@@ -160,4 +185,6 @@ def _refuse_meaningless(arguments: dict[str, Any]) -> None:
         # A config may hold transformers' default of 1, but as an argument it asks for length normalisation.
         normalises = name == "length_penalty" and arguments.get(name) == 1.0
         if normalises or (value is not None and value not in harmless):
-            raise InputError(f"`{name}` cannot be used when sampling without replacement: {reason}")
+            raise UnsupportedSettingError(
+                f"`{name}` cannot be used when sampling without replacement: {reason}"
+            )

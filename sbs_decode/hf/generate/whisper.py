@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sbs_decode.errors import InputError
+from sbs_decode.errors import InputError, UnsupportedSettingError
 from sbs_decode.hf.generate.settings import passed_or_shipped
 
 _NEED_THE_LOOP = (
@@ -14,12 +14,8 @@ _NEED_THE_LOOP = (
 )
 
 
-def is_whisper(model: Any) -> bool:
-    return hasattr(model, "generate_with_fallback")
-
-
-def check_one_window(model: Any, arguments: dict[str, Any]) -> None:
-    """Refuse what Whisper would not settle in a single pass over a single window."""
+def for_one_window(model: Any, arguments: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The further arguments of a single pass over a single window. What that would not settle is refused."""
     features = arguments.get("inputs", arguments.get("input_features"))
     window = 2 * model.config.max_source_positions
     if features is not None and features.shape[-1] > window:
@@ -29,7 +25,7 @@ def check_one_window(model: Any, arguments: dict[str, Any]) -> None:
         )
     for name in _NEED_THE_LOOP:
         if (value := passed_or_shipped(name, model, arguments)) is not None and value is not False:
-            raise InputError(
+            raise UnsupportedSettingError(
                 f"`{name}` cannot be used when sampling without replacement: it needs Whisper's own loop"
             )
     is_one_pass = passed_or_shipped("force_unique_generate_call", model, arguments)
@@ -38,3 +34,7 @@ def check_one_window(model: Any, arguments: dict[str, Any]) -> None:
             "with `return_timestamps`, Whisper decodes again from the last timestamp, which a sample cannot: "
             "pass `force_unique_generate_call=True` to sample its first pass alone"
         )
+    return {
+        "force_unique_generate_call": True,
+        "temperature": settings["temperature"],
+    }  # it ignores a config's

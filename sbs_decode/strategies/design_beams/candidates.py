@@ -24,7 +24,7 @@ class Units(NamedTuple):
     """Candidates `[B, n]`. A log-weight of -inf marks a gap in the list."""
 
     ids: Tensor
-    """Numbered in prefix order: by place in the beam, then by token."""
+    """Numbered in prefix order: by slot in the beam, then by token."""
     log_weights: Tensor
 
     def where(self, kept: Tensor) -> Units:
@@ -46,17 +46,17 @@ class Candidates:
         self.k = rows.shape[1]
         self.log_masses = (log_weights[..., None] + next_tokens.block_log_probs(rows)).flatten(1)
         self.log_peaks = (log_weights[..., None] + next_tokens.peak_log_probs(rows)).flatten(1)
-        self.blocks_per_place = self.log_masses.shape[1] // self.k
+        self.blocks_per_slot = self.log_masses.shape[1] // self.k
 
     def open(self, blocks: Tensor) -> Tensor:
-        """The log-weights `[B, n, block_size]` in blocks `[B, n]`, which are numbered through all places."""
-        rows = self.rows.gather(1, blocks // self.blocks_per_place)
-        within = self.next_tokens.log_probs_within(rows, blocks % self.blocks_per_place)
+        """The log-weights `[B, n, block_size]` in blocks `[B, n]`, which are numbered through all slots."""
+        rows = self.rows.gather(1, blocks // self.blocks_per_slot)
+        _, within = self.next_tokens.within(rows, blocks % self.blocks_per_slot)
         return within.add_(self.log_masses.gather(1, blocks)[..., None])
 
-    def places_and_tokens(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        width = self.blocks_per_place * self.next_tokens.block_size
-        return ids // width, ids % width
+    def slots_and_tokens(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        width = self.blocks_per_slot * self.next_tokens.blocks.size
+        return ids // width, (ids % width).clamp(max=self.next_tokens.blocks.vocab_size - 1)
 
 
 class Split:
@@ -64,7 +64,7 @@ class Split:
 
     def __init__(self, candidates: Candidates, size: int, fraction: float = 1.0) -> None:
         self._candidates = candidates
-        k, block_size = candidates.k, candidates.next_tokens.block_size
+        k, block_size = candidates.k, candidates.next_tokens.blocks.size
 
         # Taking each block for one unit can only lower the cutoff, so no heavy candidate stays unopened.
         lowest = _log_certain_weight(candidates.log_masses, size) + math.log(fraction) - _PEAK_ROUNDING

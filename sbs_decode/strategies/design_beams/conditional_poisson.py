@@ -11,13 +11,15 @@ import math
 import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import Beam, Choice, Draw
-from sbs_decode.core.noise import Seed, child_keys, uniform
-from sbs_decode.core.prefixes import SequenceModel
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.noise import child_keys, uniform
+from sbs_decode.core.step import Step
 from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.designs.poisson_binomial import ExactlyK
+from sbs_decode.samples import Samples
 from sbs_decode.strategies.design_beams.candidates import Candidates, Split, Units
-from sbs_decode.strategies.design_beams.rule import DesignRule
+from sbs_decode.strategies.design_beams.policy import DesignPolicy
 
 # No light candidate has greater odds. The draws are exact for any value, and this one keeps the marginals
 # within about 1e-6, the rounding error of a float32 logit.
@@ -25,14 +27,15 @@ _LIGHT_ODDS = 2e-3
 _MAX_TRIALS = 32  # per proposal; about one in √k fits
 
 
-class ConditionalPoissonRule(DesignRule):
-    def __call__(self, beam: Beam, next_tokens: NextTokens) -> Choice:
-        self._squared = NextTokens(next_tokens.logits, next_tokens.temperature / 2, next_tokens.device)
-        choice = super().__call__(beam, next_tokens)
+class ConditionalPoissonPolicy(DesignPolicy):
+    def __call__(self, beam: Nodes, next_tokens: NextTokens) -> Step:
+        logits, rows, temperature = next_tokens.logits, next_tokens.rows, next_tokens.temperature
+        self._squared = NextTokens(logits, rows, temperature / 2, blocks=next_tokens.blocks)
+        step = super().__call__(beam, next_tokens)
         del self._squared  # it holds the logits
-        return choice
+        return step
 
-    def parent_log_weights(self, beam: Beam) -> Tensor:
+    def parent_log_weights(self, beam: Nodes) -> Tensor:
         return beam.log_probs
 
     def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
@@ -126,8 +129,6 @@ def _log_poisson(count: Tensor, rate: Tensor) -> Tensor:
     return (count.xlogy(rate) - (count + 1).lgamma()).masked_fill(count < 0, -math.inf)
 
 
-def conditional_poisson_beam_search(
-    model: SequenceModel, k: int, seed: Seed = None, repeats: int = 1
-) -> Draw:
+def conditional_poisson_beam_search(engine: Engine, keys: Tensor, k: int) -> Samples:
     """Draw k distinct sequences for each input, in prefix order, with unbiased weights."""
-    return ConditionalPoissonRule.run(model, k, seed, repeats)
+    return ConditionalPoissonPolicy.run(engine, keys, k)

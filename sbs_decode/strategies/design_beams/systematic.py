@@ -6,15 +6,16 @@ Each step includes a candidate of weight w with probability min(1, c·w), and di
 import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import Beam, Draw
-from sbs_decode.core.noise import Seed, uniform
-from sbs_decode.core.prefixes import SequenceModel
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.noise import uniform
+from sbs_decode.samples import Samples
 from sbs_decode.strategies.design_beams.candidates import Candidates, Split, Units
-from sbs_decode.strategies.design_beams.rule import DesignRule
+from sbs_decode.strategies.design_beams.policy import DesignPolicy
 
 
-class SystematicRule(DesignRule):
-    def parent_log_weights(self, beam: Beam) -> Tensor:
+class SystematicPolicy(DesignPolicy):
+    def parent_log_weights(self, beam: Nodes) -> Tensor:
         return beam.log_probs - self.log_inclusion
 
     def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
@@ -28,6 +29,6 @@ class SystematicRule(DesignRule):
         return drawn, (drawn.log_weights - split.log_cutoff).clamp(max=0)
 
 
-def systematic_beam_search(model: SequenceModel, k: int, seed: Seed = None, repeats: int = 1) -> Draw:
+def systematic_beam_search(engine: Engine, keys: Tensor, k: int) -> Samples:
     """Draw k distinct sequences for each input, in prefix order, with unbiased weights that sum to 1."""
-    return SystematicRule.run(model, k, seed, repeats)
+    return SystematicPolicy.run(engine, keys, k)

@@ -1,14 +1,17 @@
 """Scores from the cached, batched search equal a plain forward pass, whatever the architecture."""
 
+import architecture_checks as checks
 import pytest
 import torch
 import transformers
-from tiny_models import VOCAB_SIZE, assert_rescores_with, random_prompts, tiny_model
+from tiny_media_models import UNUSED_TOKENS, captioner
+from tiny_models import VOCAB_SIZE, random_prompts, tiny_model
 from toys import assert_rescores, drawn, padded_batch
 from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 
-from sbs_decode import optimize, sample, stochastic_beam_search
-from sbs_decode.hf.engine import linear, stepping
+from sbs_decode import optimize, sample
+from sbs_decode.hf.engine import linear
+from sbs_decode.strategies.stochastic_beam import traced_search
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
@@ -55,12 +58,20 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(params=["default", "optimized"])
+def assert_plain(model, inputs, samples):
+    assert all(len(set(sequences)) == 3 for sequences in drawn(samples))
+    expected = checks.plain_media_log_probs(model, inputs, samples)
+    torch.testing.assert_close(samples.log_probs, expected, rtol=0, atol=checks.TOLERANCE)
+
+
+@pytest.fixture(params=["tree", "rows, optimized"])
 def prepare(request, monkeypatch):
-    if request.param == "default":
-        return lambda model: model
-    monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)  # or tiny layers would stay on the default path
-    return optimize
+    with checks.preferring(request.param):
+        if request.param == "tree":
+            yield lambda model: model
+        else:
+            monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)  # or tiny layers would stay on the default path
+            yield optimize
 
 
 @pytest.mark.parametrize("feature", ARCHITECTURES)
@@ -94,9 +105,9 @@ def test_a_window_slides_past_the_whole_shared_prompt():
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "mamba", "recurrent_gemma", "bart"])
 @pytest.mark.parametrize("lengths", [(3, 5), (66, 70)])
 def test_a_search_can_start_again_on_one_prefill(model_type, lengths):
-    def second_search(model, k, seed, repeats):
-        stochastic_beam_search(model, k + 2, seed + 1)
-        return stochastic_beam_search(model, k, seed)
+    def second_search(engine, keys, k):
+        traced_search(engine, keys + 1, k + 2)
+        return traced_search(engine, keys, k)
 
     model = tiny_model(model_type)
     arguments = padded_batch(model, random_prompts(*lengths)) | {"k": 3, "seed": 0, "max_new_tokens": 5}
@@ -152,17 +163,18 @@ def test_speech_and_images_rescore(build, prepare):
     model, inputs = build()
     for _ in range(2):  # the first call must leave nothing behind
         samples = sample(prepare(model), **inputs, k=3, seed=0, max_new_tokens=6, suppress_tokens=[0, IMAGE])
-    assert_rescores_with(model, inputs, samples, suppressed=[0, IMAGE])
+    assert_plain(model, inputs, samples)
 
 
-def test_an_override_that_hands_over_to_an_inner_model_rescores():
-    text = {"sep_token_id": 1, "encoder_hidden_size": 32}
-    model = tiny_model("blip", AutoModelForImageTextToText, vision_config=PATCHES, text_config=text)
-    pixels = randn(2, 3, 8, 8)
-    samples = sample(model, pixels, k=3, seed=0, max_new_tokens=5)
-    images = model.vision_model(pixels).last_hidden_state
-    inputs = {"input_ids": samples.sequences[::3, :1], "encoder_hidden_states": images}
-    assert_rescores_with(model.text_decoder, inputs, samples)
+@pytest.mark.parametrize("model_type", ["blip", "blip-2", "git", "llava"])
+def test_captioners_rescore_with_the_whole_gradient_and_extend(model_type):
+    model, inputs = captioner(model_type)
+    samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=5, suppress_tokens=UNUSED_TOKENS)
+    assert_plain(model, inputs, samples)
+    checks.assert_extends(model, inputs, samples, suppress_tokens=UNUSED_TOKENS)
+    checks.assert_rescore_and_gradient(
+        model, inputs, samples, lambda: checks.plain_media_log_probs(model, inputs, samples).sum()
+    )
 
 
 def test_images_without_a_cache_are_refused():
@@ -205,6 +217,6 @@ def test_an_override_that_replaces_a_setting_is_refused():
 
 def test_a_model_with_a_known_fault_in_old_transformers_is_refused(monkeypatch):
     model = tiny_model("doge")
-    monkeypatch.setattr(stepping.transformers, "__version__", "5.17.0")
+    monkeypatch.setattr(transformers, "__version__", "5.17.0")
     with pytest.raises(NotImplementedError, match=r"needs transformers 5\.27"):
         sample(model, torch.tensor([[3]]), k=2, max_new_tokens=2)

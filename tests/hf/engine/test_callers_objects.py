@@ -1,6 +1,7 @@
 """The caller's model, config, cache and encoder outputs are left as they were found."""
 
 import copy
+import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,11 +67,15 @@ def test_dropout_is_off_in_training_mode():
     assert_rescores(model.eval(), PROMPTS, samples)
 
 
-def test_a_wrapped_model_must_be_in_eval_mode():
+@pytest.mark.parametrize("name", ["forward", "generate"])
+def test_a_wrapped_model_samples_without_dropout_and_stays_in_training_mode(name):
     model = tiny_model("bart", dropout=0.5).train()
-    model.model.decoder.forward = model.model.decoder.forward
-    with pytest.raises(ValueError, match=r"call `model.eval\(\)`"):
-        sample(model, torch.tensor([[3]]), **SETTINGS)
+    wrapped = getattr(model, name)
+    setattr(model, name, functools.wraps(wrapped)(lambda *args, **kwargs: wrapped(*args, **kwargs)))
+    before = state_of(model)
+    samples = sample(model, **padded_batch(model, PROMPTS), **SETTINGS)
+    assert state_of(model) == before
+    assert_rescores(model.eval(), PROMPTS, samples)
 
 
 def test_the_config_and_the_lists_of_callbacks_are_unchanged():

@@ -47,7 +47,7 @@ def test_an_unknown_processor_sees_k_rows_per_input():
 
     model = tiny_llama()
     inputs = padded_batch(model, PROMPTS)
-    samples = sample(model, **inputs, k=5, seed=0, max_new_tokens=6, logits_processor=[ban_by_input])
+    samples = sample(model, **inputs, k=5, seed=[0, 1], max_new_tokens=6, logits_processor=[ban_by_input])
     assert [{2, 3} - set(row.flatten().tolist()) for row in samples.tokens] == [{2}, {3}]
 
 

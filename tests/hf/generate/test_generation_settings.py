@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 from sbs_decode import sample
 
 PROMPT = torch.tensor([[3, 4, 5]])
-BASE = {"k": 6, "seed": 0, "max_new_tokens": 4}
+BASE = {"k": 6, "seed": [0], "max_new_tokens": 4}
 SAMPLING = {
     "temperature": 0.5,
     "top_k": 3,

@@ -2,48 +2,50 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import Beam, Choice, Draw
-from sbs_decode.core.noise import Seed, child_keys, root_keys
-from sbs_decode.core.prefixes import SequenceModel
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.noise import child_keys
 from sbs_decode.core.search import search
+from sbs_decode.core.step import Step
 from sbs_decode.core.vocabulary import NextTokens
+from sbs_decode.samples import Samples
 from sbs_decode.strategies.design_beams.candidates import Candidates, Units
 
 _BLOCKS_PER_CHUNK = 2**17  # searches are drawn a few at a time, which bounds the temporaries
 
 
-class DesignRule(ABC):
+class DesignPolicy(ABC):
     """Draws each step's survivors from a design, and divides their weights by their marginals."""
 
-    def __init__(self, beam: Beam, keys: Tensor) -> None:
-        self.keys = keys
-        self.log_inclusion = torch.zeros_like(beam.log_probs)
+    def __init__(self, roots: Nodes) -> None:
+        self.log_inclusion = torch.zeros_like(roots.log_probs)
         """`[B, k]`: the log of the product of each survivor's inclusion probabilities so far."""
 
     @classmethod
-    def run(cls, model: SequenceModel, k: int, seed: Seed, repeats: int) -> Draw:
-        beam = Beam.start(model, k, repeats)
-        rule = cls(beam, root_keys(seed, model.batch_size, repeats).to(model.device))
-        draw = search(beam, rule)
-        return replace(draw, log_weights=draw.log_probs - rule.log_inclusion)
+    def run(cls, engine: Engine, keys: Tensor, k: int) -> Samples:
+        roots = Nodes.roots(keys.to(engine.device), k)
+        policy = cls(roots)
+        history = search(engine, roots, policy)
+        return Samples.from_history(history, log_weights=history.beam.log_probs - policy.log_inclusion)
 
-    def __call__(self, beam: Beam, next_tokens: NextTokens) -> Choice:
-        keys = child_keys(self.keys[:, None], self.keys.new_tensor(beam.depth))
-        size = max(1, _BLOCKS_PER_CHUNK // (beam.rows.shape[1] * next_tokens.block_size))
-        chunks = (field.split(size) for field in (beam.rows, self.parent_log_weights(beam), keys))
+    def __call__(self, beam: Nodes, next_tokens: NextTokens) -> Step:
+        keys = child_keys(beam.keys[:, :1], beam.keys.new_tensor(next_tokens.depth))
+        # A draw from NaN need not end. The history reports such a slot when the search is over.
+        rows = next_tokens.rows.where(next_tokens.predictions().largest_logits.isfinite(), -1)
+        size = max(1, _BLOCKS_PER_CHUNK // (rows.shape[1] * next_tokens.blocks.size))
+        chunks = (field.split(size) for field in (rows, self.parent_log_weights(beam), keys))
         parts = [self._choose(next_tokens, *chunk) for chunk in zip(*chunks, strict=True)]
         parents, tokens, log_probs, log_marginals = map(torch.cat, zip(*parts, strict=True))
         self.log_inclusion = self.log_inclusion.gather(1, parents) + log_marginals
-        return Choice(parents, tokens, log_probs)
+        return Step(beam._replace(log_probs=beam.log_probs.gather(1, parents) + log_probs), parents, tokens)
 
     @abstractmethod
-    def parent_log_weights(self, beam: Beam) -> Tensor:
-        """`[B, k]`: the weight that each place shares out among its children."""
+    def parent_log_weights(self, beam: Nodes) -> Tensor:
+        """`[B, k]`: the weight that each slot shares out among its children."""
 
     @abstractmethod
     def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
@@ -57,7 +59,7 @@ class DesignRule(ABC):
         gaps_last = drawn.ids.masked_fill(~drawn.is_present, torch.iinfo(torch.int64).max)
         order = gaps_last.topk(candidates.k, largest=False).indices
         is_gap = ~drawn.is_present.gather(1, order)
-        parents, tokens = candidates.places_and_tokens(drawn.ids.gather(1, order))
+        parents, tokens = candidates.slots_and_tokens(drawn.ids.gather(1, order))
         log_probs = drawn.log_weights.gather(1, order) - log_weights.gather(1, parents)
         log_marginals = log_marginals.gather(1, order).masked_fill(is_gap, 0)
         return parents, tokens, log_probs.masked_fill(is_gap, -math.inf), log_marginals

@@ -1,29 +1,14 @@
-"""What a sequence model must provide to be searched."""
-
-from __future__ import annotations
+"""Any sequence model, given as two functions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sbs_decode.core.checks import check_count, check_temperature
-
-
-class Prefixes(NamedTuple):
-    """N distinct prefixes of equal length, in no particular order."""
-
-    tokens: Tensor
-    """`[N, t]`: the tokens so far. A search starts with t = 0 and one row per input."""
-    inputs: Tensor
-    """`[N]`: the input that each prefix belongs to."""
-    parents: Tensor
-    """`[N]`: the row of the previous step that each prefix extends, for models that keep state."""
-
-    def select(self, rows: Tensor) -> Prefixes:
-        return Prefixes(*(field[rows] for field in self))
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.layouts import Prefixes
 
 
 @dataclass(frozen=True)
@@ -44,3 +29,18 @@ class SequenceModel:
         check_count("max_length", self.max_length)
         check_count("batch_size", self.batch_size)
         check_temperature(self.temperature)
+
+
+class SequenceModelEngine(Engine):
+    """Shows a `SequenceModel` each distinct unfinished prefix once."""
+
+    def __init__(self, model: SequenceModel) -> None:
+        self.model = model
+        self.batch_size, self.max_length = model.batch_size, model.max_length
+        self.temperature, self.device = model.temperature, model.device
+
+    def logits(self, prefixes: Prefixes) -> Tensor:
+        return self.model.step(prefixes)
+
+    def is_finished(self, prefixes: Prefixes) -> Tensor:
+        return self.model.is_finished(prefixes)

@@ -1,0 +1,75 @@
+"""An engine turns the survivors of one step into the distributions of the next."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.layouts import Layout, PackedRows, Prefix, Prefixes
+from sbs_decode.core.step import Policy, Step
+from sbs_decode.core.vocabulary import Blocks, NextTokens, Predictions
+
+
+class Engine(ABC):
+    """A distribution over sequences for each of `batch_size` inputs. It can be searched again and again.
+
+    The search sees only beam slots. The engine decides which rows the model runs on.
+    """
+
+    batch_size: int
+    max_length: int
+    temperature: float
+    device: torch.device
+    """Where the search keeps its state. It must support float64; the logits may live elsewhere."""
+    layout_type: type[Layout] = PackedRows
+
+    @abstractmethod
+    def logits(self, prefixes: Prefixes) -> Tensor:
+        """`[N, V]`, for the next token. Prefixes of length 0 start a search."""
+
+    @abstractmethod
+    def is_finished(self, prefixes: Prefixes) -> Tensor:
+        """`[N]` bool: whether each prefix, of one token or more, is a whole sequence."""
+
+    def logits_after(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """`[N, V]`, for unfinished prefixes of any lengths, outside a beam search.
+
+        Here they are walked from the start, level by level. An engine that keeps every node does better.
+        """
+        level: list[Prefix] = [(index, ()) for index in range(self.batch_size)]
+        parents, wanted = [*range(self.batch_size)], set(prefixes)
+        found: dict[Prefix, Tensor] = {}
+        while level:
+            logits = self.logits(Prefixes(*(field.to(self.device) for field in Prefixes.of(level, parents))))
+            rows, depth = {prefix: row for row, prefix in enumerate(level)}, len(level[0][1])
+            found |= {prefix: logits[rows[prefix]].clone() for prefix in wanted & rows.keys()}
+            level = sorted({(index, tokens[: depth + 1]) for index, tokens in wanted if len(tokens) > depth})
+            parents = [rows[index, tokens[:-1]] for index, tokens in level]
+        return torch.stack([found[prefix] for prefix in prefixes])
+
+    def start(self, searches: int, k: int) -> None:
+        """Begin `searches` beams of width k, the same number for each input, at the empty prefix."""
+        self._layout = self.layout_type(self.batch_size, searches, k, self.device)
+        self._blocks: Blocks | None = None
+        self.steps_per_check = self._layout.steps_per_check
+
+    def run(self, policy: Policy, beam: Nodes) -> tuple[Step, Predictions]:
+        """One step: run the model, let the policy select, and follow its choice."""
+        prefixes, rows = self._layout.prefixes, self._layout.rows
+        depth = prefixes.tokens.shape[1]
+        next_tokens = NextTokens(self.logits(prefixes), rows, self.temperature, depth, self._blocks)
+        self._blocks = next_tokens.blocks
+        step = policy(beam, next_tokens)
+        self._layout.advance(step, self.is_finished)
+        return step, next_tokens.predictions()
+
+    @property
+    def active(self) -> Tensor:
+        """`[searches, k]`: the slots that hold an unfinished prefix."""
+        return self._layout.active
+
+    def is_done(self) -> bool:
+        """The one question for which the search waits on the device."""
+        return not self.active.any()

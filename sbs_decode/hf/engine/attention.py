@@ -1,0 +1,110 @@
+"""Attention in which the rows of an input are so many queries on keys that are stored once.
+
+Queries are `[N, query heads, 1, depth]`, and results `[N, 1, query heads, depth]`, as transformers has them.
+Masks are additive. The query heads that share a key head are folded into the queries too.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sbs_decode.hf.engine.groups import RowGroups
+
+
+class KeysAndValues(NamedTuple):
+    """Each `[inputs or rows, key heads, length, depth]`."""
+
+    keys: Tensor
+    values: Tensor
+
+
+def attend_shared(
+    query: Tensor, shared: KeysAndValues, mask: Tensor | None, groups: RowGroups, options: dict[str, Any]
+) -> Tensor:
+    """Attention on each input's keys, under a mask that `pool_mask` has arranged or that broadcasts."""
+    queries = _pool(query.view(len(query), shared.keys.shape[1], -1, query.shape[-1]), groups)
+    mask = None if mask is None else mask.to(query.device, query.dtype)
+    if options.get("softcap") is None and options.get("s_aux") is None:
+        output = F.scaled_dot_product_attention(queries, *shared, mask, scale=options.get("scaling"))
+    else:
+        scores = _widen(queries) @ _widen(shared.keys).mT
+        output = _weights(scores, mask, query, options).to(query.dtype) @ shared.values
+    return _unpool(output, groups).reshape(len(query), 1, query.shape[1], -1)
+
+
+def attend_shared_and_own(
+    query: Tensor,
+    shared: KeysAndValues,
+    own: KeysAndValues,
+    mask: Tensor | None,
+    groups: RowGroups,
+    options: dict[str, Any],
+) -> Tensor:
+    """Attention on each input's keys followed by each row's own, under a mask `[N, 1 or heads, 1, length]`.
+
+    Scores and sums are at least float32, as inside torch's own kernels.
+    """
+    queries = _widen(query).reshape(len(query), own.keys.shape[1], -1, query.shape[-1])
+    with torch.autocast(query.device.type, enabled=False):
+        on_shared = _unpool(_pool(queries, groups) @ _widen(shared.keys).mT, groups)
+        scores = torch.cat([on_shared, queries @ _widen(own.keys).mT], -1)
+        weights = _weights(
+            scores, None if mask is None else _by_key_head(mask, queries.shape[1]), query, options
+        )
+        on_shared, on_own = weights.tensor_split([shared.keys.shape[2]], -1)
+        output = _unpool(_pool(on_shared, groups) @ _widen(shared.values), groups) + on_own @ _widen(
+            own.values
+        )
+    return output.to(own.values.dtype).reshape(len(query), 1, query.shape[1], -1)
+
+
+def pool_mask(mask: Tensor, query_heads: int, key_heads: int, groups: RowGroups) -> Tensor:
+    """A mask for each row, `[N, 1 or query heads, 1, length]`, arranged for `attend_shared`."""
+    mask = _by_key_head(mask, key_heads)
+    return _pool(mask.expand(len(groups.inputs), -1, query_heads // key_heads, -1), groups)
+
+
+def additive(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """The sum of a boolean or additive mask and a position bias."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
+    return bias if mask is None else mask if bias is None else mask + bias
+
+
+def placeholder(like: Tensor, *shape: int) -> Tensor:
+    """Stands for a tensor that only the attention function reads. Any other use shows up as NaN."""
+    return like.new_full((), math.nan).expand(shape)
+
+
+def _weights(scores: Tensor, mask: Tensor | None, query: Tensor, options: dict[str, Any]) -> Tensor:
+    """The softmax of products `[., key heads, queries, length]`, with soft-capping and attention sinks."""
+    scores = scores * (options.get("scaling") or query.shape[-1] ** -0.5)
+    if (cap := options.get("softcap")) is not None:
+        scores = (scores / cap).tanh_().mul_(cap)
+    if mask is not None:
+        scores = scores + mask
+    if (sinks := options.get("s_aux")) is None:
+        return scores.softmax(-1)
+    sinks = sinks.view(scores.shape[1], -1)
+    sinks = sinks.repeat(1, scores.shape[2] // sinks.shape[1]).expand(len(scores), -1, -1)
+    return torch.cat([scores, sinks[..., None].to(scores.dtype)], -1).softmax(-1)[..., :-1]
+
+
+def _by_key_head(mask: Tensor, key_heads: int) -> Tensor:
+    return mask if mask.shape[1] == 1 else mask.reshape(len(mask), key_heads, -1, mask.shape[-1])
+
+
+def _pool(rows: Tensor, groups: RowGroups) -> Tensor:
+    """`[N, heads, queries, x]` to `[B, heads, width * queries, x]`."""
+    return groups.to_grid(rows).transpose(1, 2).flatten(2, 3)
+
+
+def _unpool(pooled: Tensor, groups: RowGroups) -> Tensor:
+    return groups.from_grid(pooled.unflatten(2, (groups.width, -1)).transpose(1, 2))
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,136 @@
+"""A transformers model as an engine: a decoder, with the request's processors and stopping criteria."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, MaxLengthCriteria, TemperatureLogitsWarper
+
+from sbs_decode.core.devices import float64_device
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.layouts import FixedRows, PackedRows, Prefix, Prefixes
+from sbs_decode.hf.engine.padding import is_misled_by_padding
+from sbs_decode.hf.engine.prefill import Prefill
+from sbs_decode.hf.engine.rows import RowDecoder
+from sbs_decode.hf.engine.tree import TreeDecoder, can_use_tree, is_tree_faster
+from sbs_decode.hf.engine.unpadded import UnpaddedDecoders
+from sbs_decode.hf.generate.callbacks import RowWise, adapt
+from sbs_decode.hf.generate.request import Request
+from sbs_decode.hf.limits import hard_position_limit, past_the_limit, position_limit
+
+Use = Literal["beam", "fixed beam", "any depths"]
+"""How an engine will be searched. A "fixed beam" never waits for the device, so an accelerator runs all
+its slots in place of counting the active ones. "any depths" means through `logits_after`."""
+
+
+class ModelEngine(Engine):
+    """Serves one request after another: `prefill` one, search it any number of times, prefill the next."""
+
+    decoder: TreeDecoder | RowDecoder | UnpaddedDecoders
+
+    def prefill(self, request: Request, k: int, repeats: int = 1, use: Use = "beam") -> "ModelEngine":
+        """Read the prompts, and choose the decoder and layout for `repeats` beams of width k per input."""
+        self.request = request
+        self.batch_size, self.max_length = len(request.prompts), request.max_new_tokens
+        self._adapt_callbacks(k)
+        self._hard_limit = hard_position_limit(request.model)
+        # Only callbacks that treat each row alone can be shown finished rows.
+        may_fix_rows = (
+            use == "fixed beam"
+            and repeats == 1
+            and all(isinstance(each, RowWise) for each in self._processors + self._criteria)
+        )
+        may_fix_rows &= (
+            self._hard_limit is None or request.prompt_length + self.max_length - 1 <= self._hard_limit
+        )
+
+        def decoder_for(request: Request, may_fix_rows: bool = False) -> TreeDecoder | RowDecoder:
+            prefill = Prefill(request)
+            if can_use_tree(prefill) and (use == "any depths" or is_tree_faster(prefill, k * repeats)):
+                return TreeDecoder(
+                    prefill, may_fix_rows and float64_device(prefill.logits.device).type != "cpu"
+                )
+            return RowDecoder(prefill)
+
+        with self._within_positions(range(self.batch_size), 0):
+            is_apart = is_misled_by_padding(request)
+            self.decoder = (
+                UnpaddedDecoders(request, decoder_for) if is_apart else decoder_for(request, may_fix_rows)
+            )
+        self.device = float64_device(self.decoder.device)
+        is_static = isinstance(self.decoder, TreeDecoder) and self.decoder.tree.is_static
+        self.layout_type = FixedRows if is_static else PackedRows
+        return self
+
+    def logits(self, prefixes: Prefixes) -> Tensor:
+        with self._within_positions(prefixes.inputs, prefixes.tokens.shape[1]):
+            return self._process(self.decoder(prefixes), prefixes)
+
+    def logits_after(self, prefixes: Sequence[Prefix]) -> Tensor:
+        if not isinstance(self.decoder, TreeDecoder):
+            return super().logits_after(prefixes)
+        index, longest = max(prefixes, key=lambda each: len(each[1]) - self.request.padding[each[0]])
+        with self._within_positions([index], len(longest)):
+            logits = self.decoder.logits_after(prefixes)
+        if not self._processors:
+            return logits
+        scores = logits.new_empty(logits.shape, dtype=torch.promote_types(logits.dtype, torch.float32))
+        for length in {len(tokens) for _, tokens in prefixes}:
+            rows = [row for row, (_, tokens) in enumerate(prefixes) if len(tokens) == length]
+            scores[rows] = self._process(logits[rows], Prefixes.of([prefixes[row] for row in rows])).to(
+                scores
+            )
+        return scores
+
+    def is_finished(self, prefixes: Prefixes) -> Tensor:
+        last = prefixes.tokens[:, -1]
+        verdicts = [last == token for token in self._eos_tokens]
+        if self._criteria:
+            input_ids, inputs = self._with_prompts(prefixes)
+            verdicts += [stops(input_ids, None, inputs).to(last.device) for stops in self._criteria]
+        return functools.reduce(torch.logical_or, verdicts) if verdicts else last < 0
+
+    def _adapt_callbacks(self, k: int) -> None:
+        processors, criteria = list(self.request.processors), self.request.criteria
+        # The search applies the temperature, EOS and the length limit itself, without reading whole rows.
+        self.temperature = 1.0
+        if processors and type(processors[-1]) is TemperatureLogitsWarper:
+            self.temperature = processors.pop().temperature
+        at_eos = [each for each in criteria if type(each) is EosTokenCriteria]
+        self._eos_tokens = [token for each in at_eos for token in each.eos_token_id.flatten().tolist()]
+        others = [each for each in criteria if type(each) not in (EosTokenCriteria, MaxLengthCriteria)]
+        self._processors = [adapt(processor, self.request, k) for processor in processors]
+        self._criteria = [adapt(criterion, self.request, k) for criterion in others]
+
+    def _process(self, scores: Tensor, prefixes: Prefixes) -> Tensor:
+        if self._processors:
+            input_ids, inputs = self._with_prompts(prefixes)
+            scores = scores.to(input_ids.device, torch.promote_types(scores.dtype, torch.float32))
+            for process in self._processors:
+                scores = process(input_ids, scores, inputs)
+        return scores
+
+    def _with_prompts(self, prefixes: Prefixes) -> tuple[Tensor, Tensor]:
+        prompts = self.request.prompts
+        inputs = prefixes.inputs.to(prompts.device)
+        return torch.cat([prompts[inputs], prefixes.tokens.to(prompts.device)], 1), inputs
+
+    @contextmanager
+    def _within_positions(self, inputs: Sequence[int] | Tensor, depth: int) -> Iterator[None]:
+        """Name the cause when a pass fails beyond the model's last position. Many models can go on."""
+        request = self.request
+        length = request.prompt_length + depth
+        # On CUDA, a lookup past the end of a table would kill the process's context.
+        if self._hard_limit is not None and length > self._hard_limit:
+            padding = min(request.padding[int(index)] for index in inputs)
+            if length - padding > self._hard_limit:
+                raise past_the_limit(request.model, request.prompt_length - padding, depth + 1)
+        try:
+            yield
+        except (IndexError, RuntimeError) as error:
+            if length <= (position_limit(request.model) or length) or "memory" in str(error):
+                raise
+            raise past_the_limit(request.model, request.prompt_length, depth + 1) from error

@@ -1,0 +1,80 @@
+"""What is special about particular architectures. scripts/sweep_architectures.py finds most of it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Quirks(NamedTuple):
+    ignores_padding: bool | None = None
+    """By default a model is taken to ignore left padding if, and only if, it takes `position_ids`."""
+    min_transformers: tuple[int, int] = (0, 0)
+    """Older versions have faults of their own in its masks, positions or cache reordering."""
+    can_cache: bool = True
+    can_clone: bool = True
+    can_teacher_force: bool = True
+    """False if one pass over a sequence scores it otherwise than decoding does."""
+    has_gradient_in_eval: bool = True
+    ignores_attention_name: bool = False
+    """True if it tests the name of its attention function only to choose how to round."""
+    reorder_cache: Callable[[Any, Tensor], None] | None = None
+    loops_over_audio: Callable[[Any], bool] = lambda model: False
+    goes_on: Callable[[Any, dict[str, Any]], bool] = lambda model, arguments: False
+    """Whether, with these arguments, its `generate` needs more from the decoding loop than tokens."""
+
+
+def _reorder_rnn_state(cache: Any, rows: Tensor) -> None:
+    layers = cache.rnn_state.items()
+    cache.rnn_state = {
+        index: tuple(state[rows.to(state.device)] for state in states) for index, states in layers
+    }
+
+
+def _reorder_linear_cache(cache: Any, rows: Tensor) -> None:
+    cache.reorder_cache(rows)
+    if hasattr(cache, "linear_cache"):
+        cache.linear_cache = [
+            state[rows.to(state.device)] if len(state) else state for state in cache.linear_cache
+        ]
+
+
+def _speaks(model: Any, arguments: dict[str, Any]) -> bool:
+    return hasattr(model, "vocoder") and arguments.get("generate_speech", True)
+
+
+_QUIRKS = {
+    "bloom": Quirks(ignores_padding=True),
+    "cpmant": Quirks(can_teacher_force=False),
+    "deepseek_v4": Quirks(min_transformers=(5, 27)),
+    "doge": Quirks(min_transformers=(5, 27)),
+    "falcon_mamba": Quirks(ignores_padding=True),
+    "git": Quirks(ignores_padding=False, min_transformers=(5, 27)),
+    "gpt2": Quirks(ignores_attention_name=True),
+    "mamba": Quirks(ignores_padding=True),
+    "mamba2": Quirks(ignores_padding=True),
+    "minimax": Quirks(reorder_cache=_reorder_linear_cache),  # its own reordering misses the linear layers
+    "moshi": Quirks(can_teacher_force=False),
+    "mpt": Quirks(ignores_padding=True),
+    "prophetnet": Quirks(can_teacher_force=False),
+    "qwen4_exp": Quirks(min_transformers=(5, 27)),
+    "qwen4_exp_text": Quirks(min_transformers=(5, 27)),
+    "recurrent_gemma": Quirks(ignores_padding=False),
+    "reformer": Quirks(ignores_padding=False, has_gradient_in_eval=False),
+    # Its cached step mixes the rows of a batch, and it rescales its weights in place and notes that it has.
+    "rwkv": Quirks(can_cache=False, can_clone=False),
+    "seamless_m4t": Quirks(goes_on=_speaks),
+    "seamless_m4t_v2": Quirks(goes_on=_speaks),
+    "whisper": Quirks(loops_over_audio=lambda model: hasattr(model, "generate_with_fallback")),
+    "xlm": Quirks(can_teacher_force=False),
+    "xlnet": Quirks(can_teacher_force=False),
+    "xlstm": Quirks(reorder_cache=_reorder_rnn_state),
+}
+
+
+def quirks(model: Any) -> Quirks:
+    """Those of the model's architecture, or else of its text decoder's."""
+    config = model.config
+    parts = (getattr(config, name, None) for name in ("text_config", "decoder"))
+    names = [getattr(each, "model_type", "") for each in (config, *parts)]
+    return next((_QUIRKS[name] for name in names if name in _QUIRKS), Quirks())

@@ -1,0 +1,76 @@
+"""Attention on keys that are stored once equals attention on a copy of them in every row."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sbs_decode.hf.engine.attention import (
+    KeysAndValues,
+    additive,
+    attend_shared,
+    attend_shared_and_own,
+    pool_mask,
+)
+from sbs_decode.hf.engine.groups import RowGroups
+
+
+def ours(query, shared, own, mask, inputs, **options):
+    groups, mask = RowGroups(inputs, len(shared.keys)), additive(mask, None, query.dtype)
+    if own.keys.shape[2]:
+        return attend_shared_and_own(query, shared, own, mask, groups, options)
+    pooled = None if mask is None else pool_mask(mask, query.shape[1], shared.keys.shape[1], groups)
+    return attend_shared(query, shared, pooled, groups, options)
+
+
+def copied(shared, own, inputs):
+    return [torch.cat([part[inputs], rest], 2) for part, rest in zip(shared, own, strict=True)]
+
+
+def plain(query, keys, values, mask, softcap=None, s_aux=None):
+    keys, values = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (keys, values))
+    scores = query @ keys.mT / query.shape[-1] ** 0.5
+    scores = scores if softcap is None else softcap * (scores / softcap).tanh()
+    terms = (scores if mask is None else scores + additive(mask, None, query.dtype)).exp()
+    totals = terms.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.exp()[:, None, None])
+    return (terms / totals @ values).transpose(1, 2)
+
+
+@given(
+    inputs=st.lists(st.integers(0, 2), min_size=1, max_size=7),
+    queries_per_key=st.integers(1, 3),
+    own_length=st.integers(0, 3),
+    mask_kind=st.sampled_from([None, "padding", "bias", "shared bias"]),
+    extra=st.sampled_from([None, "softcap", "s_aux"]),
+)
+def test_it_equals_the_formula(inputs, queries_per_key, own_length, mask_kind, extra):
+    torch.manual_seed(0)
+    inputs, rows, heads, length = torch.tensor(inputs), len(inputs), 2 * queries_per_key, 5 + own_length
+    shared = KeysAndValues(*(torch.randn(int(inputs.max()) + 1, 2, 5, depth) for depth in (4, 6)))
+    own = KeysAndValues(*(torch.randn(rows, 2, own_length, depth) for depth in (4, 6)))
+    query = torch.randn(rows, heads, 1, 4)
+    mask = {
+        None: None,
+        "padding": torch.arange(length) >= torch.randint(4, (rows, 1, 1, 1)),
+        "bias": torch.randn(rows, heads, 1, length),
+        "shared bias": torch.randn(1, heads, 1, length),
+    }[mask_kind]
+    options = {None: {}, "softcap": {"softcap": 0.7}, "s_aux": {"s_aux": torch.randn(heads)}}[extra]
+    expected = plain(query, *copied(shared, own, inputs), mask, **options)
+    torch.testing.assert_close(ours(query, shared, own, mask, inputs, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("own_length", [0, 9])
+@pytest.mark.parametrize("spread", [1, 8])
+def test_half_precision_is_as_accurate_as_torch(dtype, own_length, spread):
+    torch.manual_seed(0)
+    inputs = torch.tensor([0, 1, 1, 0, 1] * 3)
+    shared = KeysAndValues(*torch.randn(2, 2, 3, 200, 64).to(dtype))
+    own = KeysAndValues(*torch.randn(2, len(inputs), 3, own_length, 64).to(dtype))
+    query = (spread * torch.randn(len(inputs), 9, 1, 64)).to(dtype)
+    keys, values = copied(shared, own, inputs)
+    exact = plain(query.double(), keys.double(), values.double(), None)
+    stock = F.scaled_dot_product_attention(query, keys, values, enable_gqa=True).transpose(1, 2)
+    assert (ours(query, shared, own, None, inputs) - exact).norm() <= 1.1 * (stock - exact).norm()
