@@ -8,7 +8,7 @@ from types import ModuleType
 from sbs_decode.errors import MissingExtraError
 
 _EXTRAS = {
-    "metrics": ("fastchrf", "sacrebleu"),
+    "metrics": ("sacrebleu",),
     "experiments": ("accelerate", "datasets", "matplotlib", "pydantic", "yaml"),
     "peft": ("peft",),
 }

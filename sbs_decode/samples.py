@@ -18,10 +18,12 @@ from sbs_decode.core.devices import float64_device
 from sbs_decode.core.history import History
 from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError
+from sbs_decode.estimators.arguments import Bounds
+from sbs_decode.estimators.entropy import EntropyEstimator, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.reinforce import reinforce_coefficients
-from sbs_decode.estimators.voting import answer_entropy, group_weights
-from sbs_decode.estimators.weights import UNBOUNDED, Method, Weighting, refuse_own_weights
+from sbs_decode.estimators.voting import answer_entropy, answer_shares, group_weights
+from sbs_decode.estimators.weights import Method, Weighting, refuse_own_weights
 from sbs_decode.text.decoding import TextDecoder
 
 
@@ -70,6 +72,9 @@ class Samples(ModelOutput):
     """The strategy, the seed and the generation settings in force."""
     inputs_digest: Tensor | None = _per("input")
     """`[B]`: a hash of each input, with which `extend` checks that it is given the same ones."""
+    max_length: Tensor | None = _per("input")
+    """`[B]`: the limit on `lengths`. With `vocab_size` it bounds the entropy of the sequences not drawn."""
+    vocab_size: Tensor | None = _per("input")
 
     @classmethod
     def from_history(cls, history: History, **fields: Any) -> Samples:
@@ -83,6 +88,8 @@ class Samples(ModelOutput):
             log_probs=history.beam.log_probs,
             valid=history.beam.log_probs > -math.inf,
             truncated=history.truncated,
+            max_length=lengths.new_full([len(lengths)], history.max_length),
+            vocab_size=lengths.new_full([len(lengths)], history.vocab_size),
             settings={},
             **fields,
         )
@@ -139,7 +146,7 @@ class Samples(ModelOutput):
         values: Any,
         method: Method | None = None,
         *,
-        bounds: tuple[float, float] = UNBOUNDED,
+        bounds: Bounds | None = None,
         level: float = 0.95,
         target: Any = None,
     ) -> Estimate:
@@ -149,8 +156,9 @@ class Samples(ModelOutput):
             values: The function on each row: `[B, k]`, flat `[B * k]`, or `[B, k, ...]` for vectors.
             method: `"unordered_set"` is unbiased and its weights sum to 1. `"importance"` is unbiased and
                 noisier, and `"normalized"` divides it by the sum of its weights. The default is the
-                first, or the strategy's own weights if it has them.
-            bounds: The range of the function over all sequences. The interval is far safer with it.
+                first, or the strategy's own weights, made to sum to 1.
+            bounds: The range of the function over all sequences. Booleans and `lengths` bring their own.
+                An end with no limit leaves that end of the interval infinite.
             level: The confidence level of the interval.
             target: The rows' log-probabilities under another distribution, to estimate under that one.
         """
@@ -160,18 +168,17 @@ class Samples(ModelOutput):
         self,
         method: Method | None = None,
         *,
-        estimator: Literal["stepwise", "surprisal"] = "stepwise",
+        estimator: EntropyEstimator = "stepwise",
+        bounds: Bounds | None = None,
         level: float = 0.95,
     ) -> Estimate:
         """The entropy of the distribution over sequences, in nats.
 
         `"surprisal"` is the paper's mean of -log p. `"stepwise"` has the same expectation: it adds up the
-        exact entropy of each step along the sequence.
+        exact entropy of each step along the sequence. `bounds` is the range of that sum, which by default
+        follows from the length limit and the size of the vocabulary.
         """
-        if estimator not in ("stepwise", "surprisal"):
-            raise InputError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
-        values = self.token_entropies.sum(-1) if estimator == "stepwise" else -self.log_probs
-        return self.estimate(values.clamp(min=0), method, bounds=(0, UNBOUNDED[1]), level=level)
+        return estimate_entropy(self, method, estimator, bounds, level)
 
     def group(self, keys: Any, method: Method | None = None) -> list[dict[Hashable, float]]:
         """For each input, the summed weight of each key, heaviest first.
@@ -181,12 +188,15 @@ class Samples(ModelOutput):
         return group_weights(keys, self.weights(method), self.valid)
 
     def vote(self, keys: Any, method: Method | None = None) -> list[Hashable]:
-        """For each input, the key with the most weight. A tie goes to the one drawn first."""
-        return [next(iter(groups)) for groups in self.group(keys, method)]
+        """For each input, the key with the most weight. A tie goes to the one drawn first.
+
+        A row whose key is None abstains, and the result is None only if all do.
+        """
+        return [next(iter(shares), None) for shares in answer_shares(self, keys, method)]
 
     def answer_entropy(self, keys: Any, method: Method | None = None) -> Tensor:
-        """`[B]`: the entropy of the keys' weights in nats. It is too low while keys remain unseen."""
-        return answer_entropy(self.group(keys, method)).to(self.log_probs.device)
+        """`[B]`: the entropy in nats of the keys other than None. It is too low while keys remain unseen."""
+        return answer_entropy(self, keys, method)
 
     def reinforce_coefficients(self, rewards: Any, method: Method | None = None) -> Tensor:
         """`[B, k]`: c such that Σ c·∇log p estimates the gradient of the expected reward without bias."""
@@ -229,9 +239,8 @@ class Samples(ModelOutput):
         }
 
     def _with_rows(self, fields: dict[str, Any]) -> Samples:
-        return self._laid_out(
-            self.prompts, settings=dict(self.settings), inputs_digest=self.inputs_digest, **fields
-        )
+        kept = {name: getattr(self, name) for name in ("inputs_digest", "max_length", "vocab_size")}
+        return self._laid_out(self.prompts, settings=dict(self.settings), **kept, **fields)
 
     @classmethod
     def _laid_out(cls, prompts: Tensor | None = None, **fields: Any) -> Samples:

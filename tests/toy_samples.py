@@ -47,7 +47,8 @@ def assert_unbiased(estimates, truth):
 
 
 def coverage(interval, truth):
-    return ((interval.low - 1e-12 <= truth) & (truth <= interval.high + 1e-12)).double().mean()
+    """The share of intervals `[n, ...]` that hold the truth, for the entry that does worst."""
+    return ((interval.low - 1e-12 <= truth) & (truth <= interval.high + 1e-12)).double().mean(0).min()
 
 
 class Words:

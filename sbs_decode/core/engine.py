@@ -60,7 +60,7 @@ class Engine(ABC):
         prefixes, rows = self._layout.prefixes, self._layout.rows
         depth = prefixes.tokens.shape[1]
         next_tokens = NextTokens(self.logits(prefixes), rows, self.temperature, depth, self._blocks)
-        self._blocks = next_tokens.blocks
+        self._blocks, self.vocab_size = next_tokens.blocks, next_tokens.blocks.vocab_size
         step = policy(beam, next_tokens)
         self._layout.advance(step, self.is_finished)
         return step, next_tokens.predictions()

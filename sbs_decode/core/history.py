@@ -27,9 +27,9 @@ class History:
         self.beam = step.nodes
         self._tape.append(step.parents, step.tokens, step.nodes.log_probs, *predictions)
 
-    def finish(self, active: Tensor) -> History:
+    def finish(self, engine: Engine) -> History:
         """Note which slots were still active at the end, and report a step that had no distribution."""
-        self.truncated = active
+        self.truncated, self.max_length, self.vocab_size = engine.active, engine.max_length, engine.vocab_size
         parents, tokens, _, rows, _, largest_logits = self._tape.read()
         undefined = (rows >= 0) & ~largest_logits.isfinite()
         if undefined.any():

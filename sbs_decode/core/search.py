@@ -58,7 +58,7 @@ def search(
         beam = step.nodes
         if depth % engine.steps_per_check == 0 and engine.is_done():
             break
-    return history.finish(engine.active)
+    return history.finish(engine)
 
 
 def _keep_largest(children: Nodes, k: int) -> tuple[Nodes, Tensor, tuple[Tensor, Tensor]]:

@@ -1,4 +1,10 @@
-"""An estimate with its uncertainty."""
+"""An estimate with its uncertainty.
+
+The drawn sequences fix part of an expectation, and the function's range bounds the rest. So the truth lies
+some distance above a certain lower bound, and some distance below a certain upper one. Each distance is the
+mean of a quantity that is never negative. However heavy its tail, such a mean has a lower confidence limit,
+and the interval moves in from each bound by that limit.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +19,55 @@ from torch import Tensor
 
 from sbs_decode.errors import InputError
 
+_TINY = 1e-300
+# 0 gives Clopper and Pearson's interval, which is wider than it need be. 1/3 gives about the mid-p interval,
+# whose 95% covers only 88% of fair coins at k = 4. With this value the worst binomial case has 93%.
+_PRIOR_HITS = 0.2
+
 
 class Range(NamedTuple):
     low: Tensor
     high: Tensor
+
+
+class Distances(NamedTuple):
+    """From the low and the high certain bound to the truth. Each field is `[B, ..., 2]`."""
+
+    value: Tensor
+    """An unbiased estimate, and 0 at an infinite bound."""
+    variance: Tensor
+    draws: Tensor
+    """How many independent draws from the unsampled mass the sample is worth."""
+    missable: Tensor
+    """The chance that the rows behind the estimate had of not being drawn. It is 1 for rare sequences."""
+
+    def lower_limit(self, z: float) -> Tensor:
+        """A confidence limit that lies z standard errors below `value` once there are many draws.
+
+        Of all non-negative quantities with a given mean and variance, one that is either 0 or a constant is
+        the most skewed towards 0. This is the binomial limit for that case. It is taken on the rows'
+        whole weight, their own probability included, since there may be no others like them.
+        """
+        total, draws = self.value / self.missable, self.draws / self.missable
+        height = total + draws * self.variance / total
+        hits = draws * total / height
+        shortfall = total - height * _beta_quantile(hits + _PRIOR_HITS, draws - hits + 1 - _PRIOR_HITS, z)
+        return (self.value - shortfall.clamp(min=0)).nan_to_num(0).clamp(min=0)
+
+    def mean(self, z: float) -> Distances:
+        """The mean over B independent samples.
+
+        Together they can miss a set of sequences that would be drawn up to about z² times on average. At
+        worst it lies in the samples where a draw counts for most, so those decide what a draw is worth.
+        """
+        per_draw, order = (self.value / self.draws).sort(0, descending=True)
+        draws = self.draws.gather(0, order)
+        missed = per_draw * (z**2 - (draws.cumsum(0) - draws)).clamp(min=0).minimum(draws)
+        worth = (missed * per_draw).sum(0) / missed.sum(0)
+        pooled_draws = (self.value.sum(0) / worth).nan_to_num(1)
+        noise = self.variance + self.value.square() / self.draws
+        missable = ((noise * self.missable).sum(0) / noise.sum(0)).nan_to_num(1)
+        return Distances(self.value.mean(0), self.variance.mean(0) / len(draws), pooled_draws, missable)
 
 
 @dataclass(frozen=True)
@@ -28,10 +79,11 @@ class Estimate:
     """Infinite where a single draw cannot show the spread. None for strategies with their own weights."""
     covered_mass: Tensor
     """`[B]`: the total probability of the sequences drawn."""
+    truncated_mass: Tensor
+    """`[B]`: the estimated probability that the length limit cuts a sequence off."""
     bounds: Range
-    """What the expectation is certain to lie within. Infinite unless the function's range was given."""
-    unseen: Range
-    """How far one more rare draw, at the low or the high end of the range, would move the estimate."""
+    """What the expectation is certain to lie within. Infinite unless the function's range is known."""
+    distances: Distances | None
     level: float = 0.95
 
     def __post_init__(self) -> None:
@@ -40,62 +92,63 @@ class Estimate:
 
     @property
     def interval(self) -> Range | None:
-        """The confidence interval, or None without a standard error.
-
-        Value ± z·stderr fails when the sample has missed rare sequences with very different values. Each
-        end is therefore computed as if one more rare draw had fallen at that end of the range. For
-        values that are all equal, this is the rule of three.
-        """
-        if self.stderr is None:
+        """The confidence interval, or None without a standard error. It is infinite where `bounds` are."""
+        if self.distances is None:
             return None
-        z = NormalDist().inv_cdf((1 + self.level) / 2)
-        below, above = (shift + z * self.stderr.hypot(shift) for shift in self.unseen)
-        return Range((self.value - below).clamp(*self.bounds), (self.value + above).clamp(*self.bounds))
+        low, high = self.bounds
+        # Under a target the two distances can add up to more than the room that there is.
+        scale = ((high - low) / self.distances.value.sum(-1)).nan_to_num(1).clamp(max=1)
+        above_low, below_high = (self.distances.lower_limit(self._z) * scale[..., None]).unbind(-1)
+        value = self.value.detach().clamp(low, high)
+        return Range(value.minimum(low + above_low), value.maximum(high - below_high))
 
     def mean(self) -> Self:
         """The mean over the B samples, whose noise must be independent. The inputs count as fixed."""
-        count = len(self.value)
         return replace(
             self,
             value=self.value.mean(0),
-            stderr=None if self.stderr is None else self.stderr.square().sum(0).sqrt() / count,
+            stderr=None if self.stderr is None else self.stderr.square().sum(0).sqrt() / len(self.value),
             covered_mass=self.covered_mass.mean(0),
+            truncated_mass=self.truncated_mass.mean(0),
             bounds=Range(*(end.mean(0) for end in self.bounds)),
-            unseen=Range(*(shift.amax(0) / count for shift in self.unseen)),
+            distances=None if self.distances is None else self.distances.mean(self._z),
         )
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
         """Join the estimates of several batches."""
         errors = [part.stderr for part in parts if part.stderr is not None]
+        distances = [part.distances for part in parts if part.distances is not None]
+        has_errors = len(errors) == len(parts)
         return replace(
             parts[0],
             value=torch.cat([part.value for part in parts]),
-            stderr=torch.cat(errors) if len(errors) == len(parts) else None,
+            stderr=torch.cat(errors) if has_errors else None,
             covered_mass=torch.cat([part.covered_mass for part in parts]),
+            truncated_mass=torch.cat([part.truncated_mass for part in parts]),
             bounds=Range(*map(torch.cat, zip(*(part.bounds for part in parts), strict=True))),
-            unseen=Range(*map(torch.cat, zip(*(part.unseen for part in parts), strict=True))),
+            distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_errors else None,
         )
 
-
-def certain_bounds(covered_sum: Tensor, log_unsampled_mass: Tensor, limits: tuple[float, float]) -> Range:
-    """Σ p·f + m·[low, high], given Σ p·f `[B, D]`."""
-    log_mass = log_unsampled_mass[:, None]
-    mass = log_mass.exp().clamp(min=math.ulp(0.0))  # an infinite limit stays infinite however small m is
-    return Range(*(covered_sum + (mass * limit).masked_fill(log_mass == -math.inf, 0) for limit in limits))
+    @property
+    def _z(self) -> float:
+        return NormalDist().inv_cdf((1 + self.level) / 2)
 
 
-def unseen_shifts(
-    values: Tensor, valid: Tensor, centre: Tensor, weight: Tensor, limits: tuple[float, float]
-) -> Range:
-    """The effect of moving `weight` `[B]` from `centre` `[B, D]` to each end of the range.
+def certain_bounds(covered_sum: Tensor, unsampled_mass: Tensor, is_whole: Tensor, limits: Range) -> Range:
+    """Σ p·f + m·[low, high], given Σ p·f `[B, D]`, m `[B]` and whether `[B]` nothing at all is unsampled."""
+    mass = unsampled_mass.clamp(min=_TINY)[:, None]  # an infinite limit stays infinite however small m is
+    low, high = (covered_sum + mass * limit for limit in limits)
+    # Rounding must neither close the gap nor push it out of the range.
+    low, high = low.minimum(limits.high), high.maximum(limits.low)
+    low, high = low.nextafter(low - math.inf).maximum(limits.low), high.nextafter(high + math.inf)
+    return Range(*(covered_sum.where(is_whole[:, None], end) for end in (low, high.minimum(limits.high))))
 
-    An end with no limit is guessed from `values` `[B, k, D]`. Their extreme is too near when the tail is
-    heavy, as that of entropy is, so it is moved out by the width of the range known so far.
-    """
-    low, high = limits
-    lowest = values.masked_fill(~valid[..., None], math.inf).amin(1) if math.isinf(low) else low
-    highest = values.masked_fill(~valid[..., None], -math.inf).amax(1) if math.isinf(high) else high
-    width = highest - lowest
-    gaps = (centre - lowest + width * math.isinf(low), highest - centre + width * math.isinf(high))
-    return Range(*(weight[:, None] * gap.clamp(min=0) for gap in gaps))
+
+def _beta_quantile(a: Tensor, b: Tensor, z: float) -> Tensor:
+    """The quantile of Beta(a, b) at Φ(-z), taking the cube roots of Gamma variables as normal."""
+    variance_a, variance_b = 1 / (9 * a), 1 / (9 * b)
+    mean_a, mean_b = 1 - variance_a, 1 - variance_b
+    room = (mean_a.square() - z**2 * variance_a).clamp(min=0)
+    root = room / (mean_a * mean_b + z * (variance_a * mean_b.square() + variance_b * room).sqrt())
+    return a * root**3 / (a * root**3 + b)

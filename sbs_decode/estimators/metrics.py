@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import InputError, InputTypeError, MissingExtraError
+from sbs_decode.estimators.arguments import Sample
 from sbs_decode.estimators.intervals import Estimate
-from sbs_decode.estimators.weights import Method, Sample, Weighting
+from sbs_decode.estimators.weights import Method, Weighting
 from sbs_decode.extras import import_extra
 
 SCORE_RANGE = (0.0, 100.0)

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.weights import Method, Sample, Weighting, as_values, refuse_own_weights
+from sbs_decode.estimators.arguments import Sample, as_values
+from sbs_decode.estimators.weights import Method, Weighting, refuse_own_weights
 
 
 def reinforce_coefficients(sample: Sample, rewards: Any, method: Method | None = None) -> Tensor:

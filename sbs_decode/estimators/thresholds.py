@@ -72,9 +72,13 @@ class Thresholds:
             total = total + (probs[:, None] @ function(surpluses))[:, 0]
         return total
 
-    def log_rare_weight(self) -> Tensor:
-        """`[B]`: the log of about e^κ, the weight that any very rare sequence would get."""
-        return self.anchor - (self.probs * self.offsets.neg().exp()).sum(1).log()
+    def effective_draws(self) -> Tensor:
+        """`[B]`, given the set: a share ε of the unsampled mass is drawn about ε times this often.
+
+        It is the mean of m / e^κ, less 1. That is k when all sequences are rare, and near 0 when the rows
+        were all but certain to be drawn.
+        """
+        return (self.probs * self.offsets.neg().expm1()).sum(1).clamp(min=1e-12)
 
 
 def _gaps(log_probs: Tensor, anchor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""Rows grouped by a key, such as their text or final answer."""
+"""Rows grouped by a key, such as their text or final answer. A row whose key is None has no answer."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -8,24 +9,37 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.estimators.arguments import Sample
+from sbs_decode.estimators.weights import Method, Weighting
+
+Groups = dict[Hashable, float]
 
 
-def group_weights(keys: Any, weights: Tensor, valid: Tensor) -> list[dict[Hashable, float]]:
+def group_weights(keys: Any, weights: Tensor, counted: Tensor) -> list[Groups]:
     """For each input, the summed weight of each key, heaviest first and otherwise in the order drawn."""
     groups = []
-    for rows in zip(keys_by_input(keys, valid), weights.tolist(), valid.tolist(), strict=True):
-        totals: dict[Hashable, float] = defaultdict(float)
-        for key, weight, is_valid in zip(*rows, strict=True):
-            if is_valid:
+    for rows in zip(keys_by_input(keys, counted), weights.tolist(), counted.tolist(), strict=True):
+        totals: Groups = defaultdict(float)
+        for key, weight, is_counted in zip(*rows, strict=True):
+            if is_counted:
                 totals[key] += weight
         groups.append(dict(sorted(totals.items(), key=lambda item: -item[1])))
     return groups
 
 
-def answer_entropy(groups: list[dict[Hashable, float]]) -> Tensor:
-    """`[B]`: the entropy of each input's weights, once they are scaled to sum to 1."""
-    weights = (torch.tensor(list(totals.values()), dtype=torch.float64) for totals in groups)
-    return torch.stack([torch.special.entr(each / each.sum()).sum() for each in weights])
+def answer_shares(sample: Sample, keys: Any, method: Method | None) -> list[Groups]:
+    """For each input, each answer's share of the weight of the rows that have one, heaviest first."""
+    keys = keys_by_input(keys, sample.valid)
+    answered = sample.valid & sample.valid.new_tensor([[key is not None for key in row] for row in keys])
+    shares = Weighting(sample, method).log_weights.masked_fill(~answered, -math.inf).softmax(1)
+    return group_weights(keys, shares, answered)
+
+
+def answer_entropy(sample: Sample, keys: Any, method: Method | None) -> Tensor:
+    """`[B]`: the entropy of the answers' shares. With no answer it is NaN, since 0 would mean certainty."""
+    groups = answer_shares(sample, keys, method)
+    shares = (sample.log_probs.new_tensor([*group.values()] or [math.nan]) for group in groups)
+    return torch.stack([torch.special.entr(each).sum() for each in shares])
 
 
 def keys_by_input(keys: Any, valid: Tensor) -> list[list[Hashable]]:
@@ -33,7 +47,7 @@ def keys_by_input(keys: Any, valid: Tensor) -> list[list[Hashable]]:
     batch_size, k = valid.shape
     if isinstance(keys, str):
         raise InputTypeError("expected one key or text per row, not one string")
-    keys = _plain(keys) if hasattr(keys, "tolist") else [*map(_plain, keys)]
+    keys = [*map(_plain, _plain(keys))]
     if not any(isinstance(key, list) for key in keys) and len(keys) == batch_size * k:
         return [keys[start : start + k] for start in range(0, len(keys), k)]
     if len(keys) != batch_size or not all(isinstance(row, list) and len(row) == k for row in keys):
@@ -44,5 +58,6 @@ def keys_by_input(keys: Any, valid: Tensor) -> list[list[Hashable]]:
 
 
 def _plain(value: Any) -> Any:
-    """Tensors hash by identity, so equal ones would not be grouped."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    """Tensors hash by identity, so equal ones would not be grouped. NaN is how an array says None."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return None if isinstance(value, float) and math.isnan(value) else value

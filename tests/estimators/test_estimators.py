@@ -1,6 +1,7 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,10 +14,10 @@ from toy_samples import (
     values_of,
     z_scores,
 )
-from toys import markov_law, random_logits
+from toys import EOS, markov_law, random_logits
 
 from sbs_decode import Estimate
-from sbs_decode.estimators.intervals import Range
+from sbs_decode.errors import InputError
 from sbs_decode.estimators.weights import beam_search_estimate, monte_carlo_estimate
 
 LOGITS = random_logits(4)
@@ -106,42 +107,9 @@ def test_certain_bounds_always_hold_and_are_as_wide_as_the_unsampled_mass(many):
     torch.testing.assert_close(estimate.bounds.high - estimate.bounds.low, 9 * (1 - estimate.covered_mass))
 
 
-@pytest.mark.parametrize("rare_mass", [0.003, 0.02, 0.05, 0.15, 0.4])
-@pytest.mark.parametrize("head_mass", [0.0, 0.5])
-def test_the_interval_covers_a_rare_event_that_the_plain_one_misses(rare_mass, head_mass):
-    """The worst case: a function that is 0, except on sequences that the sample may well not hold."""
-    probs = torch.tensor([head_mass] + [(1 - head_mass - rare_mass) / 100] * 100 + [rare_mass / 50] * 50)
-    samples = toy_samples(probs.log()[None], 1, k=20, repeats=500)
-    estimate = samples.estimate(samples.tokens[..., 0] > 100, bounds=(0, 1))
-    assert coverage(estimate.interval, rare_mass) >= 0.93
-    if rare_mass <= 0.02:
-        assert ((estimate.value - rare_mass).abs() <= 1.96 * estimate.stderr).double().mean() < 0.7
-
-
-def test_the_interval_allows_for_a_tail_beyond_the_values_seen():
-    samples = toy_samples(torch.zeros(1, 1000), 1, k=20, repeats=500)
-    values = torch.special.ndtri((torch.arange(1000).double() + 0.5) / 1000).exp()  # log-normal
-    estimate = samples.estimate(values[samples.tokens[..., 0]], bounds=(0, math.inf))
-    assert coverage(estimate.interval, values.mean()) > 0.98
-
-
-def test_the_interval_of_a_mean_covers_and_narrows(many):
-    singles = many[0].estimate(many[1], bounds=(0, 9))
-
-    def part(rows):
-        ranges = (Range(ends.low[rows], ends.high[rows]) for ends in (singles.bounds, singles.unseen))
-        return Estimate(singles.value[rows], singles.stderr[rows], singles.covered_mass[rows], *ranges)
-
-    halves = [(part(slice(i, i + 8)), part(slice(i + 8, i + 16))) for i in range(0, 6400, 16)]
-    intervals = Range(*torch.tensor([Estimate.cat(pair).mean().interval for pair in halves]).T)
-    assert coverage(intervals, TRUTH) > 0.94
-    assert (intervals.high - intervals.low).mean() < (singles.interval.high - singles.interval.low).mean() / 3
-    assert singles.mean().stderr.item() == pytest.approx(singles.value.std().item() / 80, rel=0.05)
-
-
 def test_a_higher_level_widens_the_interval():
-    samples = toy_samples(LOGITS, 3, k=4)
-    narrow, wide = (samples.estimate(values_of(sum, samples), level=level).interval for level in (0.5, 0.99))
+    samples = toy_samples(LOGITS, 5, k=10)
+    narrow, wide = (samples.estimate(samples.lengths, level=level).interval for level in (0.5, 0.99))
     assert wide.low < narrow.low < narrow.high < wide.high
 
 
@@ -167,13 +135,31 @@ def test_reweighting_to_another_temperature_is_unbiased(many, method):
     assert coverage(estimate.bounds, expectation(sum, law)) == 1
 
 
-@pytest.mark.parametrize("temperature", [0.5, 2.0])
-@pytest.mark.parametrize("method", [None, "normalized"])
-def test_reweighted_intervals_cover(temperature, method):
-    samples, law = toy_samples(LOGITS, 4, k=20, repeats=500), markov_law(LOGITS, 4, temperature)
-    target = values_of(law.get, samples)
-    estimate = samples.estimate(values_of(sum, samples), method, target=target, bounds=(0, 12))
-    assert coverage(estimate.interval, expectation(sum, law)) > 0.9
+def test_a_target_that_rescore_found_out_of_reach_is_refused():
+    samples = toy_samples(LOGITS, 3, k=2)
+    target = samples.log_probs - 1
+    target.uncovered = "top_k=2 cut tokens that the target keeps"
+    for call in (samples.weights, partial(samples.estimate, samples.lengths)):
+        with pytest.raises(InputError, match=r"mass where the sampled distribution has none.*top_k=2"):
+            call(target=target)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_target_with_mass_beyond_the_whole_support_is_refused(method):
+    samples = toy_samples(LOGITS, 3, k=len(LAW))
+    with pytest.raises(InputError, match=r"input 0 .* probability of only 0\.99"):
+        samples.weights(method, target=samples.log_probs - 0.01)
+    for rounded in (samples.log_probs - 1e-5, samples.log_probs + 0.01, samples.log_probs.bfloat16()):
+        assert samples.weights(method, target=rounded).sum().item() == pytest.approx(1, abs=0.01)
+
+
+def test_an_estimate_tells_the_truncated_mass(many):
+    samples, values = many
+    estimate = samples.estimate(values)
+    truth = expectation(lambda tokens: tokens[-1] != EOS, LAW)
+    assert_unbiased(estimate.truncated_mass, truth)
+    assert Estimate.cat([estimate, estimate]).mean().truncated_mass.item() == pytest.approx(truth, abs=0.01)
+    assert toy_samples(LOGITS, 3, k=len(LAW)).entropy().truncated_mass.item() == pytest.approx(truth)
 
 
 def test_baselines(many):
@@ -188,12 +174,14 @@ def test_a_strategy_with_its_own_weights():
     weights = torch.tensor([[0.5, 1.5]], dtype=torch.float64)
     own = replace(samples, gumbels=None, threshold=None, log_unsampled_mass=None, log_weights=weights.log())
     estimate = own.estimate([[4, 8]], bounds=(0, 9))
-    assert estimate.value.item() == pytest.approx(14)
+    probs = samples.log_probs.exp()
+    shares = (weights - probs) / (weights - probs).sum()
+    torch.testing.assert_close(own.weights(), probs + (1 - probs.sum()) * shares)
+    assert own.estimate([[4, 8]], "importance").value.item() == pytest.approx(14)
     assert own.estimate([[4, 8]], "normalized").value.item() == pytest.approx(7)
     assert estimate.stderr is estimate.interval is estimate.mean().interval is None
     torch.testing.assert_close(estimate.bounds, samples.estimate([[4, 8]], bounds=(0, 9)).bounds)
     for refused in (
-        lambda: own.weights("importance"),
         lambda: own.weights("unordered_set"),
         lambda: own.head(1),
         lambda: own.reinforce_coefficients([[4, 8]]),

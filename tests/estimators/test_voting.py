@@ -43,6 +43,35 @@ def test_votes_are_weighted_and_fillers_have_none(keys):
     assert whole(0.8, 0.1, 0.1, 0).vote(keys) == [1]
 
 
+@pytest.mark.parametrize(
+    "keys", [[None, None, 7, 8], torch.tensor([math.nan, math.nan, 7, 8]), [math.nan, None, 7, 8]]
+)
+def test_a_row_without_an_answer_abstains(keys):
+    samples = whole(0.5, 0.3, 0.05, 0.15)
+    assert samples.vote(keys) == [8]
+    assert samples.group(keys) == [pytest.approx({None: 0.8, 8: 0.15, 7: 0.05})]
+    assert samples.answer_entropy(keys).item() == pytest.approx(
+        -0.25 * math.log(0.25) - 0.75 * math.log(0.75)
+    )
+    [decision] = minimum_bayes_risk(samples, keys, lambda cs, rs: [[c == r for r in rs] for c in cs])
+    assert decision == (8, 3, pytest.approx(0.75))
+
+
+def test_empty_and_very_rare_answers_are_answers():
+    assert whole(0.6, 0.3, 0.1).vote([None, "", 0]) == [""]
+    rare = sample_of(torch.tensor([0.0, -2001.0, -2000.0]), torch.tensor(-math.inf))
+    assert rare.vote([None, "a", "b"]) == ["b"]
+
+
+def test_with_no_answer_at_all_nothing_wins():
+    samples, keys = whole(0.5, 0.5, 0), [None, None, "filler"]
+    assert samples.vote(keys) == [None]
+    assert samples.answer_entropy(keys).isnan().all()
+    [decision] = minimum_bayes_risk(samples, keys)
+    assert decision.text is None
+    assert math.isnan(decision.expected_utility)
+
+
 def test_keys_must_match_the_rows():
     with pytest.raises(ValueError, match="1 lists of 2 or 2 in one list"):
         whole(0.5, 0.5).group([["a"]])

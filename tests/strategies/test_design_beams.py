@@ -260,7 +260,7 @@ def test_sample_estimates_without_bias(strategy):
     )
     law = model_law(model, prompt, 3)
     assert_unbiased(samples, law)
-    estimates = samples.estimate(samples.lengths).value
+    estimates = samples.estimate(samples.lengths, "importance").value
     mean_length = sum(len(tokens) * math.exp(log_prob) for tokens, log_prob in law.items())
     assert abs(estimates.mean() - mean_length) < 3.3 * estimates.std() / math.sqrt(len(estimates))
 
@@ -272,11 +272,12 @@ def test_generate_gives_own_weights_and_refuses_the_gumbel_methods(strategy):
     settings = padded_batch(model, [[2, 3], [4]]) | {"strategy": strategy, "seed": 0, "max_new_tokens": 4}
     samples = model.generate(**settings, num_beams=3, return_dict_in_generate=True)
     assert torch.equal(model.generate(**settings, num_beams=3), samples.sequences)
-    assert torch.equal(samples.weights(), sbs_decode.sample(model, **settings, k=3).log_weights.exp())
+    assert torch.equal(
+        samples.weights("importance"), sbs_decode.sample(model, **settings, k=3).log_weights.exp()
+    )
     assert samples.weights("normalized").sum(1).tolist() == pytest.approx([1, 1])
     assert samples.gumbels is samples.threshold is samples.log_unsampled_mass is None
     for refused in (
-        lambda: samples.weights("importance"),
         lambda: samples.estimate(samples.lengths, "unordered_set"),
         lambda: samples.head(2),
     ):

@@ -47,7 +47,7 @@ def estimates(
         case "reference":
             yield Estimates(method, k, samples.estimate(values).value)
         case _:
-            yield Estimates(method, k, samples.estimate(values).value)
+            yield Estimates(method, k, samples.estimate(values, "importance").value)
             yield Estimates(f"{method}_normalized", k, samples.estimate(values, "normalized").value)
 
 
