@@ -63,7 +63,7 @@ class Distances(NamedTuple):
         per_draw, order = (self.value / self.draws).sort(0, descending=True)
         draws = self.draws.gather(0, order)
         missed = per_draw * (z**2 - (draws.cumsum(0) - draws)).clamp(min=0).minimum(draws)
-        worth = (missed * per_draw).sum(0) / missed.sum(0)
+        worth = (missed / missed.sum(0) * per_draw).sum(0)
         pooled_draws = (self.value.sum(0) / worth).nan_to_num(1)
         noise = self.variance + self.value.square() / self.draws
         missable = ((noise * self.missable).sum(0) / noise.sum(0)).nan_to_num(1)
@@ -100,7 +100,9 @@ class Estimate:
         scale = ((high - low) / self.distances.value.sum(-1)).nan_to_num(1).clamp(max=1)
         above_low, below_high = (self.distances.lower_limit(self._z) * scale[..., None]).unbind(-1)
         value = self.value.detach().clamp(low, high)
-        return Range(value.minimum(low + above_low), value.maximum(high - below_high))
+        ends = value.minimum(low + above_low), value.maximum(high - below_high)
+        has_width = ends[0] < ends[1]  # rounding can close it when next to nothing is unseen
+        return Range(ends[0].where(has_width, low), ends[1].where(has_width, high))
 
     def mean(self) -> Self:
         """The mean over the B samples, whose noise must be independent. The inputs count as fixed."""
