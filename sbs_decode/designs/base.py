@@ -11,7 +11,7 @@ from torch.distributions.utils import lazy_property
 from sbs_decode.errors import InputError, UnsupportedError
 
 from .checks import as_floats, checked_probabilities
-from .numerics import k_hot
+from .numerics import k_hot, pick
 
 
 class KHot(constraints.Constraint):
@@ -68,13 +68,7 @@ class Design(Distribution):
     @lazy_property
     def joint_marginals(self) -> Tensor:
         """The probabilities π_ij that two units are both drawn, [..., n, n], with π_i on the diagonal."""
-        pi = self.marginals
-        joints = pi[..., :, None] * pi[..., None, :]
-        if self._has_choice:
-            free = (pi > 0) & (pi < 1)
-            upper = self._joints().clamp(0, 1).where(free[..., :, None] & free[..., None, :], joints).triu(1)
-            joints = upper + upper.mT
-        return joints.diagonal_scatter(pi, dim1=-2, dim2=-1)
+        return self._joints_among(torch.arange(self.n, device=self.p.device))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-probability [...] of k-hot vectors [..., n]."""
@@ -115,8 +109,28 @@ class Design(Distribution):
     def _marginals(self) -> Tensor:
         return self.p
 
-    def _joints(self) -> Tensor:
-        """π_ij [..., n, n]. Only the entries with i < j and both marginals inside (0, 1) are read."""
+    def _joints_among(self, units: Tensor) -> Tensor:
+        """The part [..., m, m] of `joint_marginals` that belongs to ascending units [..., m]."""
+        pi = pick(self.marginals, units)
+        joints = pi[..., :, None] * pi[..., None, :]
+        if self._has_choice:
+            free = (pi > 0) & (pi < 1)
+            pairs = self._joints(units.expand(pi.shape)).clamp(0, 1)
+            upper = pairs.where(free[..., :, None] & free[..., None, :], joints).triu(1)
+            joints = upper + upper.mT
+        return joints.diagonal_scatter(pi, dim1=-2, dim2=-1)
+
+    def _draws_every_pair(self) -> bool:
+<<<<<<< Updated upstream
+        """Whether any two possible units can be drawn together, as they can if two seats are left to chance."""
+        return not (self.k - (self.marginals == 1).sum(-1) == 1).any()
+=======
+        """Whether any two possible units can be drawn together: not if one seat is left to chance."""
+        return not (self.k - (self.marginals > 1 - 1e-12).sum(-1) == 1).any()
+>>>>>>> Stashed changes
+
+    def _joints(self, units: Tensor) -> Tensor:
+        """π_ij [..., m, m] for ascending units. Only i < j with both marginals inside (0, 1) are read."""
         raise UnsupportedError(f"{type(self).__name__} has no tractable joint inclusion probabilities")
 
     def _log_prob(self, chosen: Tensor) -> Tensor:

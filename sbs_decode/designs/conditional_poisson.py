@@ -45,9 +45,9 @@ class ConditionalPoisson(WeightedDesign):
         pi = event.singles() / event.total()[..., None]
         return pi, pi * (1 - pi)
 
-    def _joints(self) -> Tensor:
+    def _joints(self, units: Tensor) -> Tensor:
         event = ExactlyK(self.p, 1 - self.p, self.k)
-        return event.pairs() / event.total()[..., None, None]
+        return event.pairs(units) / event.total()[..., None, None]
 
     def _log_prob(self, chosen: Tensor) -> Tensor:
         # The table caps large logits, which is felt only by a set that leaves such a unit out.

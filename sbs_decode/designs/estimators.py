@@ -8,7 +8,7 @@ from torch import Tensor
 from sbs_decode.errors import InputError, UnsupportedError
 
 from .base import Design
-from .numerics import TINY
+from .numerics import TINY, pick
 
 
 def horvitz_thompson(design: Design, sample: Tensor, values: Any) -> Tensor:
@@ -37,9 +37,7 @@ def horvitz_thompson_variance(
     if method == "deville":
         return _deville(design, pi, expanded)
 
-    joints = _positive_joints(design)
-    joints = joints.expand(*units.shape[:-1], -1, -1).take_along_dim(units[..., :, None], -2)
-    weights = pi[..., :, None] * pi[..., None, :] / joints.take_along_dim(units[..., None, :], -1) - 1
+    weights = pi[..., :, None] * pi[..., None, :] / _sampled_joints(design, units) - 1
     return (weights * (expanded[..., :, None] - expanded[..., None, :]).square()).sum((-2, -1)) / 2
 
 
@@ -56,19 +54,20 @@ def _expand(design: Design, sample: Tensor, values: Any) -> tuple[Tensor, Tensor
     return units, pi, values.gather(-1, units) / pi
 
 
-def _positive_joints(design: Design) -> Tensor:
-    """The design's π_ij, if every pair of possible units can be drawn together."""
+def _sampled_joints(design: Design, units: Tensor) -> Tensor:
+    """π_ij [..., k, k] of the drawn units, if every pair of possible units can be drawn together."""
     advice = "method='deville' gives an approximation"
-    try:
-        joints = design.joint_marginals
-    except NotImplementedError as error:
-        raise UnsupportedError(f"{error}; {advice}") from None
-    pi = design.marginals
-    if (joints < 1e-12 * pi[..., :, None] * pi[..., None, :]).any():
+    if not design._draws_every_pair():
         raise InputError(
             f"no variance estimate is unbiased, as some pairs are never drawn together; {advice}"
         )
-    return joints
+    try:
+        if units.numel() * design.k < design.p.numel() * design.n:
+            return design._joints_among(units)
+        joints = design.joint_marginals  # many samples have more pairs than the population
+    except NotImplementedError as error:
+        raise UnsupportedError(f"{error}; {advice}") from None
+    return pick(pick(joints, units[..., None, :]).mT, units[..., None, :])
 
 
 def _deville(design: Design, pi: Tensor, expanded: Tensor) -> Tensor:

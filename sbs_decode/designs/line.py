@@ -5,7 +5,7 @@ from torch import Generator, Tensor
 from torch.distributions.utils import lazy_property
 
 from .base import Design
-from .numerics import uniform
+from .numerics import pick, uniform
 
 
 class LineDesign(Design):
@@ -42,6 +42,14 @@ class LineDesign(Design):
     def _stratum_starts(self) -> Tensor:
         """[k]"""
         return torch.arange(self.k, device=self.p.device) * self._stratum
+
+    def _draws_every_pair(self) -> bool:
+        # Among more than 2k units, two neighbours fit within one stratum's length, or lie in one stratum.
+        if ((self.p > 0).sum(-1) > 2 * self.k).any():
+            return False
+        units = self.p.topk(min(self.n, 2 * self.k)).indices.sort().values
+        p = pick(self.p, units)
+        return bool((self._joints_among(units) >= 1e-12 * p[..., :, None] * p[..., None, :]).all())
 
     def _length(self, ticks: Tensor) -> Tensor:
         return ticks.double() / self._stratum

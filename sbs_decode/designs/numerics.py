@@ -29,6 +29,12 @@ def k_hot(indices: Tensor, n: int, dtype: torch.dtype = torch.bool) -> Tensor:
     return indices.new_zeros((*indices.shape[:-1], n), dtype=dtype).scatter_(-1, indices, 1)
 
 
+def pick(values: Tensor, units: Tensor) -> Tensor:
+    """The entries [..., m] of values [..., n] at units [..., m]. The leading dimensions broadcast."""
+    batch = torch.broadcast_shapes(values.shape[:-1], units.shape[:-1])
+    return values.expand(*batch, -1).gather(-1, units.expand(*batch, -1))
+
+
 def uniform(shape: tuple[int, ...], device: torch.device, generator: Generator | None) -> Tensor:
     """Float64 noise in [0, 1), made on the generator's device."""
     source = device if generator is None else generator.device

@@ -10,8 +10,14 @@ from torch.distributions.utils import lazy_property
 
 from .numerics import FLOOR, NEGLIGIBLE, TINY, k_hot, relative_to_rank, uniform
 from .poisson_binomial import ExactlyKBesideOne
+from .pooling import Pool
 from .quadrature import integrate, log_integrate
 from .weighted import WeightedDesign
+
+_POOL_FROM = 4096  # units
+_ROOTS = 32  # about how many roots of unity an event holds for each unit
+
+Quantity = Callable[[ExactlyKBesideOne], Tensor]
 
 
 class KeyLaw(NamedTuple):
@@ -53,18 +59,20 @@ class OrderDesign(WeightedDesign):
         return self._noise(u).add_(self._relative[..., None, :]).topk(self.k, sorted=False).indices
 
     def _marginals(self) -> Tensor:
-        marginals = self._over_thresholds(ExactlyKBesideOne.singles).clamp(0, 1)
+        marginals = self._per_unit(ExactlyKBesideOne.singles)[0].clamp(0, 1)
         return marginals.masked_fill(self._relative == -FLOOR, 1).masked_fill(self.logits.isneginf(), 0)
 
     def _marginals_and_slopes(self) -> tuple[Tensor, Tensor]:
-        both = self._over_thresholds(lambda event: torch.cat([event.singles(), event.slopes()], -1))
-        return both[..., : self.n], both[..., self.n :]
+        marginals, slopes = self._per_unit(ExactlyKBesideOne.singles, ExactlyKBesideOne.slopes)
+        return marginals, slopes
 
-    def _joints(self) -> Tensor:
+    def _joints(self, units: Tensor) -> Tensor:
+        logits = self._relative[(None,) * (units.ndim - self.p.ndim)]
+        size = units.shape[-1]
         pairs = self._over_thresholds(
-            lambda event: event.pairs().triu(1).flatten(-2), width=max(1, self.n // 32)
+            lambda event: event.pairs(units).triu(1).flatten(-2), logits, cost=units.numel() * size
         )
-        return pairs.unflatten(-1, (self.n, self.n))
+        return pairs.unflatten(-1, (size, size))
 
     def _log_prob(self, chosen: Tensor) -> Tensor:
         impossible = torch.where(chosen, self.logits.isneginf(), self.logits.isposinf()).any(-1)
@@ -84,30 +92,47 @@ class OrderDesign(WeightedDesign):
             impossible, -torch.inf
         )
 
-    def _over_thresholds(self, quantity: Callable[[ExactlyKBesideOne], Tensor], width: int = 1) -> Tensor:
-        """∫ quantity dt, [..., m]. `width` is its memory against that of the event itself."""
+    def _per_unit(self, *quantities: Quantity) -> tuple[Tensor, ...]:
+        """The integral [..., n] of each quantity."""
+
+        def stacked(event: ExactlyKBesideOne) -> Tensor:
+            return torch.cat([quantity(event) for quantity in quantities], -1)
+
+        if self.n < _POOL_FROM:
+            return self._over_thresholds(stacked, self._relative).chunk(len(quantities), -1)
+        rows = []
+        # The threshold lies within one margin of 0, so units further out than two are all alike.
+        for pool in map(Pool, self._relative.clamp(-2 * self._margin, 2 * self._margin).reshape(-1, self.n)):
+            integrals = self._over_thresholds(stacked, pool.logits, pool.counts).chunk(len(quantities))
+            rows.append(torch.stack([*map(pool.spread, integrals)]))
+        return torch.stack(rows, 1).view(-1, *self.p.shape).unbind()
+
+    def _over_thresholds(
+        self, quantity: Quantity, logits: Tensor, counts: Tensor | None = None, cost: int = 0
+    ) -> Tensor:
+        """∫ quantity dt, [..., m]. `cost` is how many elements it holds beyond those of the event."""
 
         def integrand(t: Tensor) -> Tensor:
-            law = self._key_law(self._relative - t)
+            law = self._key_law(logits - t)
             density = (law.hazard + law.below).exp()
-            return quantity(ExactlyKBesideOne(law.above.exp(), law.below.exp(), density, self.k))
+            return quantity(ExactlyKBesideOne(law.above.exp(), law.below.exp(), density, self.k, counts))
 
-        return integrate(
-            integrand, self._threshold_bound(-1), self._threshold_bound(1), width * self.p.numel()
-        )
+        low, high = (self._threshold_bound(side, logits, counts) for side in (-1, 1))
+        return integrate(integrand, low, high, _ROOTS * logits.numel() + cost)
 
     @torch.no_grad()
-    def _threshold_bound(self, side: int) -> Tensor:
+    def _threshold_bound(self, side: int, logits: Tensor, counts: Tensor | None) -> Tensor:
         """A value [..., 1] that the threshold is all but sure not to pass, upward (1) or downward (-1).
 
         It exceeds t when more than k keys do. Bisect on Chernoff's bound for that count.
         """
         tilts = side * 2.0 ** torch.arange(-8, 7).to(self.p)
         size = self.k + (side > 0)
-        bound = torch.full_like(self.p[..., :1], side * self._margin)
+        bound = torch.full_like(logits[..., :1], side * self._margin)
         for halvings in range(14):
             trial = bound - side * self._margin / 2**halvings
-            law = self._key_law((self._relative - trial)[..., None, :])
-            log_tail = law.below.logaddexp(law.above + tilts[:, None]).sum(-1) - size * tilts
+            law = self._key_law((logits - trial)[..., None, :])
+            log_moments = law.below.logaddexp(law.above + tilts[:, None])
+            log_tail = (log_moments.sum(-1) if counts is None else log_moments @ counts) - size * tilts
             bound = trial.where(log_tail.amin(-1, keepdim=True) < -NEGLIGIBLE, bound)
         return bound

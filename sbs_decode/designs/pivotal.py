@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 from torch.special import entr
 
 from .line import LineDesign
-from .numerics import TINY
+from .numerics import TINY, pick
 
 
 class Pivotal(LineDesign):
@@ -37,7 +37,7 @@ class Pivotal(LineDesign):
         head = self._ticks.minimum(self._stratum - self._starts % self._stratum)
         return self._length(head), self._length(self._ticks - head)
 
-    def _joints(self) -> Tensor:
+    def _joints(self, units: Tensor) -> Tensor:
         # -Cov(i, j) is what leaves i, times what passes each crosser between the two, times what reaches j.
         a, b = self._heads_and_tails()
         p = a + b
@@ -46,7 +46,9 @@ class Pivotal(LineDesign):
         reaches = p.where(~crosses, _ratio(a * (1 - p), 1 - a))
         passes = _ratio(a * b, (1 - a) * (1 - b)).where(crosses, 1)
         index = torch.arange(self.n, device=p.device)
-        between = _previous(passes)[..., None, :].where(index > index[:, None] + 1, 1).cumprod(-1)
+        beyond = index > units[..., None] + 1
+        between = pick(_previous(passes)[..., None, :].where(beyond, 1).cumprod(-1), units[..., None, :])
+        p, leaves, reaches = (pick(each, units) for each in (p, leaves, reaches))
         return p[..., :, None] * p[..., None, :] - leaves[..., :, None] * between * reaches[..., None, :]
 
     def _log_prob(self, chosen: Tensor) -> Tensor:

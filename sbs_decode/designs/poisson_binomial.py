@@ -10,17 +10,27 @@ import math
 import torch
 from torch import Tensor
 
-from .numerics import NEGLIGIBLE, bernstein_reach
+from .numerics import NEGLIGIBLE, bernstein_reach, pick
 
 
 class ExactlyK:
     """The event N = k, for p and q [..., n].
 
     `tail` holds Σp and Σp², each [...], of any number of further units so small that Σp³ is negligible.
+    With `counts` [n], each entry stands for that many units.
     """
 
-    def __init__(self, p: Tensor, q: Tensor, k: int, tail: tuple[Tensor, Tensor] | None = None) -> None:
-        mean, variance, most = p.sum(-1), (p * q).sum(-1), float(p.shape[-1])
+    def __init__(
+        self,
+        p: Tensor,
+        q: Tensor,
+        k: int,
+        tail: tuple[Tensor, Tensor] | None = None,
+        counts: Tensor | None = None,
+    ) -> None:
+        self._counts = counts
+        mean, variance = self._sum(p), self._sum(p * q)
+        most = float(p.shape[-1]) if counts is None else math.inf
         if tail is not None:
             mean, variance, most = mean + tail[0], variance + tail[0] - tail[1], math.inf
         angles, weights = _roots_of_unity(mean.detach() - k, variance.detach(), most)
@@ -28,7 +38,10 @@ class ExactlyK:
         factors = q[..., None, :] + p[..., None, :] * self._z  # [..., roots, n]
         self._inverse = factors.reciprocal()
         self._inside = p[..., None, :] * self._z * self._inverse
-        self._terms = (factors.prod(-1) * torch.polar(weights, -k * angles))[..., None]
+        product = (
+            factors.prod(-1) if counts is None else self._sum((p[..., None, :] * (self._z - 1)).log1p()).exp()
+        )
+        self._terms = (product * torch.polar(weights, -k * angles))[..., None]
         if tail is not None:
             first, second = (part[..., None, None] for part in tail)
             self._terms = self._terms * (first * (self._z - 1) - second * (self._z - 1) ** 2 / 2).exp()
@@ -41,18 +54,22 @@ class ExactlyK:
         """P(N = k, i in), [..., n]."""
         return (self._terms * self._inside).real.sum(-2)
 
-    def pairs(self) -> Tensor:
-        """P(N = k, i and j in) for i ≠ j, [..., n, n]."""
-        return ((self._terms * self._inside).mT @ self._inside).real
+    def pairs(self, units: Tensor) -> Tensor:
+        """P(N = k, i and j in) for i ≠ j among units [..., m], [..., m, m]."""
+        inside = pick(self._inside, units[..., None, :])
+        return ((self._terms * inside).mT @ inside).real
+
+    def _sum(self, values: Tensor) -> Tensor:
+        return (values if self._counts is None else values * self._counts).sum(-1)
 
 
 class ExactlyKBesideOne(ExactlyK):
     """One unit m is set aside with weight f_m, and k of the others are in. Each result is a sum over m."""
 
-    def __init__(self, p: Tensor, q: Tensor, f: Tensor, k: int) -> None:
-        super().__init__(p, q, k)
+    def __init__(self, p: Tensor, q: Tensor, f: Tensor, k: int, counts: Tensor | None = None) -> None:
+        super().__init__(p, q, k, counts=counts)
         self._aside = f[..., None, :] * self._inverse
-        any_aside = self._aside.sum(-1, keepdim=True)
+        any_aside = self._sum(self._aside)[..., None]
         self._terms_per_aside = self._terms
         self._terms = self._terms * any_aside
         self._other_aside = self._terms - self._terms_per_aside * self._aside
@@ -64,10 +81,11 @@ class ExactlyKBesideOne(ExactlyK):
         """The derivative of `singles` for unit i as p_i grows at the rate f_i, [..., n]."""
         return (self._other_aside * self._aside * self._z).real.sum(-2)
 
-    def pairs(self) -> Tensor:
+    def pairs(self, units: Tensor) -> Tensor:
         # A unit that is in cannot also be the one aside.
-        clashes = ((self._terms_per_aside * self._aside * self._inside).mT @ self._inside).real
-        return super().pairs() - clashes - clashes.mT
+        inside, aside = (pick(each, units[..., None, :]) for each in (self._inside, self._aside))
+        clashes = ((self._terms_per_aside * aside * inside).mT @ inside).real
+        return super().pairs(units) - clashes - clashes.mT
 
 
 def _roots_of_unity(surplus: Tensor, variance: Tensor, most: float) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,8 @@
-"""Batched integrals of smooth functions that vanish at both ends of their interval."""
+"""The trapezoid rule, for batches of smooth functions that vanish at both ends of their interval.
+
+An interval is `low` and `high`, both [..., 1]. A function maps nodes [nodes, ..., 1] to values
+[nodes, ..., m], and holds `cost` elements in memory for each node.
+"""
 
 from collections.abc import Callable
 
@@ -7,44 +11,68 @@ from torch import Tensor
 
 from .numerics import NEGLIGIBLE
 
+Function = Callable[[Tensor], Tensor]
+
 _FIRST_NODES = 32
 _MOST_NODES = 2**16
-_CHUNK = 2**13  # nodes times units evaluated at once, to bound memory
+_CHUNK_ELEMENTS = 2**18
 
 
-def integrate(integrand: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, cost: int) -> Tensor:
-    """∫ integrand over [low, high], both [..., 1], by the trapezoid rule.
+def integrate(integrand: Function, low: Tensor, high: Tensor, cost: int) -> Tensor:
+    """∫ integrand, [..., m].
 
-    `integrand` maps nodes [nodes, ..., 1] to values [nodes, ..., m] at a `cost` of that many elements a node.
     The error squares when the step is halved, so a change of 1e-8 means the result is good to rounding.
     """
 
-    def rectangle_rule(nodes: int, shift: float) -> Tensor:
-        chunks = _grid(low, high, (torch.arange(nodes).to(low) + shift) / nodes).split(max(1, _CHUNK // cost))
-        return sum(integrand(chunk).sum(0) for chunk in chunks) * (high - low) / nodes
+    def rectangle_rule(count: int, shift: float) -> Tensor:
+        nodes = _grid(low, high, count, shift)
+        return sum(integrand(chunk).sum(0) for chunk in chunks(nodes, cost)) * (high - low) / count
 
-    nodes = _FIRST_NODES
-    estimate = rectangle_rule(nodes, 0)
-    while nodes < _MOST_NODES:
-        previous, estimate = estimate, (estimate + rectangle_rule(nodes, 0.5)) / 2
+    count = _FIRST_NODES
+    estimate = rectangle_rule(count, 0)
+    while count < _MOST_NODES:
+        previous, estimate = estimate, (estimate + rectangle_rule(count, 0.5)) / 2
         if (estimate - previous).abs().max() < 1e-8:
             return estimate
-        nodes *= 2
-    raise RuntimeError(f"the integral has not converged on {nodes} nodes: the logits lie too far apart")
+        count *= 2
+    raise RuntimeError(f"the integral has not converged on {count} nodes: the logits lie too far apart")
 
 
-def log_integrate(log_integrand: Callable[[Tensor], Tensor], low: Tensor, high: Tensor, cost: int) -> Tensor:
-    """log ∫ exp(log_integrand), for one with a single peak. Shapes as in `integrate`, with m = 1."""
-    shares = torch.linspace(0, 1, _FIRST_NODES + 1).to(low)
-    with torch.no_grad():
-        for _ in range(4):  # close in on the nodes that matter
-            nodes, step = _grid(low, high, shares), (high - low) / _FIRST_NODES
-            values = torch.cat([log_integrand(chunk) for chunk in nodes.split(max(1, _CHUNK // cost))])
-            peak = values.amax(0)
-            matters = values >= peak - NEGLIGIBLE
-            low, high = nodes.where(matters, high).amin(0) - step, nodes.where(matters, low).amax(0) + step
+def log_integrate(log_integrand: Function, low: Tensor, high: Tensor, cost: int) -> Tensor:
+    """log ∫ exp(log_integrand), [..., 1], for one with a single peak."""
+    low, high, peak = _close_in(log_integrand, low, high, cost, rounds=4)
     return peak + integrate(lambda t: (log_integrand(t) - peak).exp(), low, high, cost).log()
 
 
-def _grid(low: Tensor, high: Tensor, shares: Tensor) -> Tensor:
+def discretize(
+    log_density: Function, low: Tensor, high: Tensor, cost: int, count: int
+) -> tuple[Tensor, Tensor]:
+    """Nodes and probabilities, both [count, ..., 1], that stand for a density with a single peak."""
+    low, high, _ = _close_in(log_density, low, high, cost, rounds=2)
+    nodes = _grid(low, high, count)
+    return nodes, torch.cat([*map(log_density, chunks(nodes, cost))]).softmax(0)
+
+
+def chunks(nodes: Tensor, cost: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """A few nodes at a time, which bounds the memory."""
+    return nodes.split(max(1, _CHUNK_ELEMENTS // cost), dim)
+
+
+@torch.no_grad()
+def _close_in(
+    log_function: Function, low: Tensor, high: Tensor, cost: int, rounds: int
+) -> tuple[Tensor, ...]:
+    """The part of the interval where a function with a single peak matters, and about its largest value."""
+    for _ in range(rounds):
+        nodes, step = _grid(low, high, _FIRST_NODES, 0.5), (high - low) / _FIRST_NODES
+        values = torch.cat([*map(log_function, chunks(nodes, cost))])
+        peak = values.amax(0)
+        matters = values >= peak - NEGLIGIBLE
+        low, high = nodes.where(matters, high).amin(0) - step, nodes.where(matters, low).amax(0) + step
+    return low, high, peak
+
+
+def _grid(low: Tensor, high: Tensor, count: int, shift: float = 0) -> Tensor:
+    """One node in each of `count` equal steps, at the share `shift` of the step."""
+    shares = (torch.arange(count, dtype=low.dtype, device=low.device) + shift) / count
     return low + (high - low) * shares.view(-1, *[1] * low.ndim)

@@ -47,9 +47,9 @@ class Sampford(Design):
         q = 1 - self.p
         return ExactlyKBesideOne(self.p, q, self.p * q, self.k)
 
-    def _joints(self) -> Tensor:
+    def _joints(self, units: Tensor) -> Tensor:
         event = self._event()
-        return event.pairs() / event.total().clamp(min=TINY)[..., None, None]
+        return event.pairs(units) / event.total().clamp(min=TINY)[..., None, None]
 
     def _log_prob(self, chosen: Tensor) -> Tensor:
         log_independent = safe_log(torch.where(chosen, self.p, 1 - self.p)).sum(-1)

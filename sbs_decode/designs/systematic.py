@@ -4,6 +4,7 @@ import torch
 from torch import Generator, Tensor
 
 from .line import LineDesign
+from .numerics import pick
 
 
 class Systematic(LineDesign):
@@ -16,11 +17,12 @@ class Systematic(LineDesign):
         offset = (self._uniform(count, 1, generator) * self._stratum).long()
         return self._units_at(offset + self._stratum_starts)
 
-    def _joints(self) -> Tensor:
+    def _joints(self, units: Tensor) -> Tensor:
         # Each unit is an arc on the circle of offsets. Arc j can meet arc i before and after it wraps round.
-        start = (self._starts[..., None, :] - self._starts[..., :, None]) % self._stratum
-        end = start + self._ticks[..., None, :]
-        own = self._ticks[..., :, None]
+        starts, ticks = pick(self._starts, units), pick(self._ticks, units)
+        start = (starts[..., None, :] - starts[..., :, None]) % self._stratum
+        end = start + ticks[..., None, :]
+        own = ticks[..., :, None]
         before_wrap = (end.minimum(own) - start).clamp(min=0)
         after_wrap = (end - self._stratum).minimum(own).clamp(min=0)
         return self._length(before_wrap + after_wrap)

@@ -10,14 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from sbs_decode.designs.quadrature import chunks, discretize
+
 _NODES = 96
-_SCOUT_NODES = 24
-_NEGLIGIBLE_LOG_DENSITY = -50.0
-_CHUNK_ELEMENTS = 2**18
 # Outside this range of φ - κ, q equals p / e^κ or 1 to the last bit, and `exp` is slow where it underflows.
 _GAP_RANGE = (-40.0, 5.0)
 
@@ -47,15 +47,11 @@ class Thresholds:
         Two coarse grids close in on it, so that a fixed number of nodes serves every k and temperature.
         """
         gaps = _gaps(log_probs, log_unsampled_mass).nan_to_num(neginf=math.inf)  # fillers count as q = 1
-        ends = log_probs.new_tensor([-30.0, math.log(2 * log_probs.shape[1] + 50)]).expand(len(log_probs), 2)
-        for _ in range(2):
-            nodes = _grid(ends, _SCOUT_NODES)
-            log_density = _log_density(gaps, nodes)
-            matters = (log_density - log_density.amax(1, keepdim=True) > _NEGLIGIBLE_LOG_DENSITY).int()
-            outside = torch.stack([matters.argmax(1) - 1, _SCOUT_NODES - matters.flip(1).argmax(1)], 1)
-            ends = nodes.gather(1, outside.clamp(0, _SCOUT_NODES - 1))
-        nodes = _grid(ends, _NODES)
-        return cls(log_probs, log_unsampled_mass, -nodes, _log_density(gaps, nodes).softmax(1))
+        # Raising a hopeless gap changes only the constant, and keeps the sum small enough to be precise.
+        log_density = partial(_log_density, gaps.clamp(min=2 * _GAP_RANGE[0]))
+        low, high = (torch.full_like(gaps[:, :1], end) for end in (-30, math.log(2 * gaps.shape[1] + 50)))
+        nodes, probs = discretize(log_density, low, high, gaps.numel(), _NODES)
+        return cls(log_probs, log_unsampled_mass, -nodes[..., 0].T, probs[..., 0].T)
 
     def average(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The mean `[B, x]` over κ of a function from surpluses `[B, n, k]` to `[B, n, x]`.
@@ -66,7 +62,7 @@ class Thresholds:
         gaps = _gaps(self.log_probs, self.anchor)[:, None]
         valid = (self.log_probs > -math.inf)[:, None]
         total = self.probs.new_zeros(())
-        for offsets, probs in zip(_chunks(self.offsets, gaps), _chunks(self.probs, gaps), strict=True):
+        for offsets, probs in chunks(torch.stack([self.offsets, self.probs]), gaps.numel(), dim=2):
             rates = (gaps - offsets[..., None]).clamp_(*_GAP_RANGE).exp_()
             surpluses = rates.div_(rates.expm1()).mul_(offsets.exp()[..., None]).mul_(valid)
             total = total + (probs[:, None] @ function(surpluses))[:, 0]
@@ -85,22 +81,9 @@ def _gaps(log_probs: Tensor, anchor: Tensor) -> Tensor:
     return (log_probs - anchor[:, None]).masked_fill(log_probs == -math.inf, -math.inf)
 
 
-def _grid(ends: Tensor, count: int) -> Tensor:
-    return ends[:, :1].lerp(ends[:, 1:], torch.linspace(0, 1, count, dtype=ends.dtype, device=ends.device))
-
-
-def _chunks(nodes: Tensor, gaps: Tensor) -> tuple[Tensor, ...]:
-    """A few nodes at a time, so that memory stays near the size of the sample."""
-    return nodes.split(max(1, _CHUNK_ELEMENTS // gaps.numel()), 1)
-
-
 def _log_density(gaps: Tensor, nodes: Tensor) -> Tensor:
-    """u - e^u + Σ log q at `nodes` `[B, n]`, up to a constant."""
-    # Raising a hopeless gap changes only the constant, and keeps the sum small enough to be precise.
-    gaps = gaps.clamp(min=2 * _GAP_RANGE[0])[:, None]
-    sums = []
-    for chunk in _chunks(nodes, gaps):
-        log_rates = gaps + chunk[..., None]
-        log_q = log_rates.clamp(*_GAP_RANGE).exp_().neg_().expm1_().neg_().log_()
-        sums.append(log_q.add_(log_rates.sub_(_GAP_RANGE[0]).clamp_(max=0)).sum(-1))
-    return nodes - nodes.exp() + torch.cat(sums, 1)
+    """u - e^u + Σ log q at `nodes` `[n, B, 1]`, up to a constant."""
+    log_rates = gaps + nodes
+    log_q = log_rates.clamp(*_GAP_RANGE).exp_().neg_().expm1_().neg_().log_()
+    log_q += log_rates.sub_(_GAP_RANGE[0]).clamp_(max=0)
+    return nodes - nodes.exp() + log_q.sum(-1, keepdim=True)

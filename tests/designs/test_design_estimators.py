@@ -31,6 +31,49 @@ def test_both_variances_are_the_textbook_one_under_equal_probabilities():
         assert_near(horvitz_thompson_variance(design, sample, values, method), 6**2 * 0.5 * 13 / 3, 1e-10)
 
 
+@pytest.mark.parametrize(
+    ("kind", "size"),
+<<<<<<< Updated upstream
+    [(designs.ConditionalPoisson, 4), (designs.GumbelTopK, 4), (designs.Pareto, 4), (designs.Sampford, 4)]
+    + [(designs.Systematic, 8), (designs.Pivotal, 8)],
+=======
+    [
+        (designs.ConditionalPoisson, 4),
+        (designs.GumbelTopK, 4),
+        (designs.Pareto, 4),
+        (designs.Sampford, 4),
+        (designs.Systematic, 8),
+        (designs.Pivotal, 8),
+    ],
+>>>>>>> Stashed changes
+)
+def test_a_few_samples_get_the_variance_that_all_pairs_give(kind, size):
+    weights = 2 + torch.rand(2, 12, generator=seeded(), dtype=torch.float64)
+    weights[0, 3] = weights[1, 7] = 0
+    design, values = kind(designs.inclusion_probabilities(weights, size)), torch.arange(12.0)
+    samples = design.sample([100], seeded())
+    from_all_pairs = horvitz_thompson_variance(design, samples, values)
+    for few in (0, slice(2)):
+        assert_near(horvitz_thompson_variance(design, samples[few], values), from_all_pairs[few], 1e-8)
+
+
+@pytest.mark.parametrize("kind", [designs.ConditionalPoisson, designs.Sampford, designs.Systematic])
+def test_a_large_population_needs_only_the_sampled_pairs(kind):
+    n, k = 100_000, 10
+    design, values = kind(torch.full((n,), k / n, dtype=torch.float64)), torch.rand(n, generator=seeded())
+    sample = design.sample((), seeded())
+    if kind is designs.Systematic:
+        with pytest.raises(ValueError, match="never drawn together"):
+            horvitz_thompson_variance(design, sample, values)
+    else:
+<<<<<<< Updated upstream
+        textbook = n * (n - k) * values[sample.bool()].double().var() / k
+=======
+        textbook = n * (n - k) * values[sample.bool()].double().var().item() / k
+>>>>>>> Stashed changes
+        assert horvitz_thompson_variance(design, sample, values).item() == pytest.approx(textbook, rel=1e-6)
+
+
 def test_deville_is_nearly_unbiased_without_joints():
     weights, values = 0.5 + torch.rand(2, 60, generator=seeded())
     design = designs.Brewer(designs.inclusion_probabilities(weights, 20))
@@ -43,6 +86,8 @@ def test_deville_is_nearly_unbiased_without_joints():
     ("design", "method", "error", "cause"),
     [
         (designs.Systematic(TILLE), "sen_yates_grundy", ValueError, "never drawn together"),
+        (designs.Sampford([1] + [0.2] * 5), "sen_yates_grundy", ValueError, "never drawn together"),
+        (designs.Pareto([1 / 6] * 6), "sen_yates_grundy", ValueError, "never drawn together"),
         (designs.Brewer(TILLE), "sen_yates_grundy", NotImplementedError, "deville"),
         (designs.Sampford([1 / 6] * 6), "deville", ValueError, "two drawn units"),
         (designs.Sampford(TILLE), "jackknife", ValueError, "jackknife"),
