@@ -1,6 +1,6 @@
 """Measure the estimators on t5-small translations: interval coverage, squared error, and time.
 
-python scripts/measure_estimators.py {coverage,speed} newstest2014.en-fr.en newstest2014.en-fr.fr
+python scripts/measure_estimators.py {coverage,speed,mbr} newstest2014.en-fr.en newstest2014.en-fr.fr
 """
 
 import argparse
@@ -30,6 +30,7 @@ def measure(samples: sbs_decode.Samples, bleu: torch.Tensor) -> dict[int, dict[s
     The truth is the mean of their unbiased estimates at the largest size.
     """
     truth, entropy = samples.estimate(bleu).mean(), samples.entropy().mean().value
+    length = samples.estimate(samples.lengths).value.mean()
     variance = samples.estimate((bleu - truth.value).square()).value.mean()
     figures = {}
     for k in SIZES:
@@ -43,10 +44,13 @@ def measure(samples: sbs_decode.Samples, bleu: torch.Tensor) -> dict[int, dict[s
             "unsampled": head.log_unsampled_mass.exp().mean(),
             "coverage": coverage(low, high, truth.value),
             "width": (high - low).mean(),
+            "width over ideal": (high - low).mean() / (3.92 * estimate.value.std()),
             "plain coverage": coverage(estimate.value - margin, estimate.value + margin, truth.value),
             "plain width": 2 * margin.mean(),
             "gain over Monte Carlo": variance / k / (estimate.value - truth.value).square().mean(),
             "entropy coverage": coverage(*stepwise.interval, entropy),
+            "entropy width": (stepwise.interval.high - stepwise.interval.low).mean(),
+            "length coverage": coverage(*head.estimate(head.lengths).interval, length),
             "entropy gain": (papers.value - entropy).square().mean()
             / (stepwise.value - entropy).square().mean(),
         }
@@ -62,7 +66,7 @@ def study_coverage(args: argparse.Namespace) -> None:
     for line in lines[: args.sentences]:
         inputs = tokenizer(args.prefix + sources[line], return_tensors="pt")
         for temperature in TEMPERATURES:
-            settings = {"seed": line, "temperature": temperature, "max_new_tokens": 64}
+            settings = {"seed": [line], "temperature": temperature, "max_new_tokens": 64}
             samples = sbs_decode.sample(model, **inputs, k=SIZES[-1], repeats=args.repeats, **settings)
             bleu = sentence_scores(samples.texts(tokenizer), [references[line]] * args.repeats).values
             for k, figures in measure(samples, bleu).items():
@@ -92,16 +96,28 @@ def time_weights(args: argparse.Namespace) -> None:
     print(f"decoding {decoding:.1f} s, weights {weighting * 1e3:.1f} ms: {weighting / decoding:.3%}")
 
 
+def time_minimum_bayes_risk(args: argparse.Namespace) -> None:
+    inputs = tokenizer(args.prefix + sources[lines[0]], return_tensors="pt")
+    start = time.perf_counter()
+    samples = sbs_decode.sample(model, **inputs, k=1000, seed=[0], temperature=0.7, max_new_tokens=64)
+    texts = samples.texts(tokenizer)
+    decoded = time.perf_counter()
+    sbs_decode.minimum_bayes_risk(samples, texts)
+    decoding, choosing = decoded - start, time.perf_counter() - decoded
+    print(f"decoding {decoding:.1f} s, choosing among {len(set(texts[0]))} texts {choosing:.2f} s")
+
+
 if __name__ == "__main__":
+    studies = {"coverage": study_coverage, "speed": time_weights, "mbr": time_minimum_bayes_risk}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("study", choices=["coverage", "speed"])
+    parser.add_argument("study", choices=studies)
     parser.add_argument("source")
     parser.add_argument("reference")
     parser.add_argument("--prefix", default="translate English to French: ")
-    parser.add_argument("--sentences", type=int, default=5, help="the first so many with 10 to 18 words")
+    parser.add_argument("--sentences", type=int, default=3, help="the first so many with 10 to 18 words")
     parser.add_argument("--repeats", type=int, default=100)
     arguments = parser.parse_args()
     sources, references = read_aligned([arguments.source, arguments.reference])
     lines = [line for line, source in enumerate(sources) if len(source.split()) in WORDS]
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
-    {"coverage": study_coverage, "speed": time_weights}[arguments.study](arguments)
+    studies[arguments.study](arguments)
