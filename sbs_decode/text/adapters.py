@@ -27,6 +27,8 @@ def base_model_of(name_or_folder: str) -> str | None:
 def with_adapter(model: Any, name_or_folder: str, vocab_size: int) -> Any:
     """It is not merged into the weights, since half precision would round much of it away."""
     peft = import_extra("peft")
+    if (folder := Path(name_or_folder)).is_dir() and not any(folder.glob("adapter_model.*")):
+        raise InputError("it has no adapter_model.safetensors")  # PEFT would look for the folder on the Hub
     if vocab_size > model.get_input_embeddings().weight.shape[0]:  # it was trained with added tokens
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     with warnings.catch_warnings():

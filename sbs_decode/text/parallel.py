@@ -32,5 +32,5 @@ def choose_tokenizer(
     except UnsplitTextError as error:
         raise InputError(
             f"the reference on line {lines[error.input_index]} is in a script that BLEU's default tokenizer "
-            "cannot split into words: name its language with `target_lang`, such as zh, ja or th"
+            "cannot split into words: name the references' language with `target_lang`, such as zh, ja or th"
         ) from error

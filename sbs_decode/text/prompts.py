@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from sbs_decode.errors import InputError
+from sbs_decode.estimators.metrics import composed
 from sbs_decode.text.languages import Languages, with_marian_tag
 from sbs_decode.text.literal import LiteralTokenizer
 
@@ -54,6 +55,8 @@ class Prompter:
                 raise InputError("it has a system message of its own, so leave out `system`")
             content = [{"role": "system", "content": self.system}, *content]
 
+        # An accent saved apart from its letter would give a byte-level model other tokens.
+        content = _map_texts(composed, content)
         texts: list[str] = []
         _map_texts(texts.append, content)
         if sum(map(len, texts)) > MAX_CHARACTERS:

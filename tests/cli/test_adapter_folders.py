@@ -38,6 +38,7 @@ def test_an_adapter_folder_gives_the_adapted_distribution(run, saved_models, tmp
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        (lambda base: (base.parent / "adapter/adapter_model.safetensors").unlink(), "has no adapter_model"),
         (shutil.rmtree, "its base model is"),
         (lambda base: tiny_llama(hidden_size=32).save_pretrained(base), "does not fit its base model"),
         (lambda base: tiny_llama(num_hidden_layers=3).save_pretrained(base), "does not fit its base model"),

@@ -45,6 +45,10 @@ def test_eos_in_a_line_is_text_and_in_the_prefix_a_token(eos):
     ]
 
 
+def test_an_accent_gives_the_same_tokens_however_it_was_saved():
+    assert tokens(SMOLLM, "cafe\u0301") == tokens(SMOLLM, "caf\u00e9")
+
+
 def test_special_tokens_can_be_asked_for():
     assert "<extra_id_0>" not in tokens(T5, "The <extra_id_0> barks.")
     assert "<extra_id_0>" in tokens(T5, "The <extra_id_0> barks.", special_tokens=True)
