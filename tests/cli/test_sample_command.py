@@ -16,7 +16,6 @@ from toys import assert_follows, model_law, ordered_pair_law, tiny_llama
 from sbs_decode.cli import sample
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.tables import samples_table
-from sbs_decode.errors import UndefinedDistributionError
 from sbs_decode.jobs.memory import Halving
 from sbs_decode.text.model import Prompt, TextModel, batches
 
@@ -151,12 +150,14 @@ def test_a_fault_of_the_program_keeps_its_traceback(run, monkeypatch):
         run("t5", "a")
 
 
-def test_a_failing_input_is_named_by_its_line(run, monkeypatch):
-    def fail(*args, **kwargs):
-        raise UndefinedDistributionError(0, "has no next token")
-
-    monkeypatch.setattr("sbs_decode.text.model.sample", fail)
-    assert run("t5", "a a", "", "b b", "c") == (1, [], "sbs-decode: error: line 4 has no next token\n")
+def test_a_failing_input_is_named_by_its_line(run, tmp_path):
+    model = tiny_llama(max_position_embeddings=32, tie_word_embeddings=False)
+    model.get_input_embeddings().weight.data[WORDS.index("c")] = math.nan
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    status, _, err = run(tmp_path, "a a", "", "b b", "c", "--max-new-tokens", 1)
+    assert status == 1
+    assert err.startswith("sbs-decode: error: line 4 ")
 
 
 @pytest.mark.parametrize(

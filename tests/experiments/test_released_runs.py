@@ -54,6 +54,15 @@ def test_a_released_run_resumes(name):
         assert {field: resumed[key][field] for field in result} == rounded(result)
 
 
+def test_a_released_run_on_chinese_files_is_redrawn_once_its_language_is_given(capsys):
+    chinese = [result | {"reference": "红色的cat"} for result in results("out/diversity.jsonl").values()]
+    Path("out/diversity.jsonl").write_text("".join(json.dumps(result) + "\n" for result in chinese))
+    assert main(["diversity", "config.yaml", "--redraw"]) == 1
+    assert "--target-lang" in capsys.readouterr().err
+    assert main(["diversity", "config.yaml", "--redraw", "--source-lang", "en", "--target-lang", "zh"]) == 0
+    assert max(row["max_bleu"] for row in table("out/diversity.csv")) > 0
+
+
 def test_a_new_run_keeps_eos_as_text_and_makes_room_for_a_long_reference():
     assert main(["diversity", "config.yaml", "--out", "new"]) == 0
     released, new = results("out/diversity.jsonl"), results("new/diversity.jsonl")
