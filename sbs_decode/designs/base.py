@@ -121,13 +121,8 @@ class Design(Distribution):
         return joints.diagonal_scatter(pi, dim1=-2, dim2=-1)
 
     def _draws_every_pair(self) -> bool:
-<<<<<<< Updated upstream
-        """Whether any two possible units can be drawn together, as they can if two seats are left to chance."""
-        return not (self.k - (self.marginals == 1).sum(-1) == 1).any()
-=======
         """Whether any two possible units can be drawn together: not if one seat is left to chance."""
         return not (self.k - (self.marginals > 1 - 1e-12).sum(-1) == 1).any()
->>>>>>> Stashed changes
 
     def _joints(self, units: Tensor) -> Tensor:
         """π_ij [..., m, m] for ascending units. Only i < j with both marginals inside (0, 1) are read."""

@@ -17,11 +17,7 @@ _CROWD = 128
 
 
 class Pool:
-<<<<<<< Updated upstream
-    """For the units' logits [n]: fewer `logits` [m], and the real `counts` [m] of units that they stand for."""
-=======
     """For the units' logits [n]: fewer `logits` [m], and the `counts` [m] of units that they stand for."""
->>>>>>> Stashed changes
 
     def __init__(self, logits: Tensor) -> None:
         scaled = logits / _CELL_WIDTH

@@ -33,10 +33,6 @@ def test_both_variances_are_the_textbook_one_under_equal_probabilities():
 
 @pytest.mark.parametrize(
     ("kind", "size"),
-<<<<<<< Updated upstream
-    [(designs.ConditionalPoisson, 4), (designs.GumbelTopK, 4), (designs.Pareto, 4), (designs.Sampford, 4)]
-    + [(designs.Systematic, 8), (designs.Pivotal, 8)],
-=======
     [
         (designs.ConditionalPoisson, 4),
         (designs.GumbelTopK, 4),
@@ -45,7 +41,6 @@ def test_both_variances_are_the_textbook_one_under_equal_probabilities():
         (designs.Systematic, 8),
         (designs.Pivotal, 8),
     ],
->>>>>>> Stashed changes
 )
 def test_a_few_samples_get_the_variance_that_all_pairs_give(kind, size):
     weights = 2 + torch.rand(2, 12, generator=seeded(), dtype=torch.float64)
@@ -66,11 +61,7 @@ def test_a_large_population_needs_only_the_sampled_pairs(kind):
         with pytest.raises(ValueError, match="never drawn together"):
             horvitz_thompson_variance(design, sample, values)
     else:
-<<<<<<< Updated upstream
-        textbook = n * (n - k) * values[sample.bool()].double().var() / k
-=======
         textbook = n * (n - k) * values[sample.bool()].double().var().item() / k
->>>>>>> Stashed changes
         assert horvitz_thompson_variance(design, sample, values).item() == pytest.approx(textbook, rel=1e-6)
 
 

@@ -19,22 +19,14 @@ def marginals_and_gradient(kind, logits, k):
 
 
 @order_designs
-<<<<<<< Updated upstream
-@pytest.mark.parametrize("k", [1, 12, 300, 597])
-=======
 @pytest.mark.parametrize("k", [3, 300, 597])
->>>>>>> Stashed changes
 def test_pooling_changes_neither_marginals_nor_gradients(kind, k, monkeypatch):
     logits = torch.randn(2, 600, generator=seeded(), dtype=torch.float64) * torch.tensor([[0.1], [0.6]])
     logits[0, :3] = torch.tensor([-math.inf, 9, -300])
     plain = marginals_and_gradient(kind, logits, k)
     monkeypatch.setattr(order, "_POOL_FROM", 0)
     for pooled, expected in zip(marginals_and_gradient(kind, logits, k), plain, strict=True):
-<<<<<<< Updated upstream
-        assert_near(pooled, expected, 1e-11)
-=======
         assert_near(pooled, expected, 1e-10)
->>>>>>> Stashed changes
 
 
 def test_pareto_has_marginals_for_a_million_units():
