@@ -150,7 +150,8 @@ def expected_score(
 
     `trg_lang`, the language of the references, chooses BLEU's tokenizer. `options` go to sacrebleu.
     """
-    repeats = samples.settings.get("repeats", 1)
+    # A selection of the samples need not hold each input's repeats, and so has references for each sample.
+    repeats = 1 if len(references) == len(samples.log_probs) else samples.settings.get("repeats", 1)
     groups = _reference_groups(references, len(samples.log_probs) // repeats)
     groups = [group for group in groups for _ in range(repeats)]
     scores = sentence_scores(texts, groups, metric, trg_lang=trg_lang, **options)

@@ -39,6 +39,9 @@ def test_expected_scores_match_enumeration(metric, references):
     result = expected_score(samples, samples.texts(Words()), [references], metric)
     expected = samples.estimate(values_of(score, samples).clamp(max=100), bounds=(0, 100))
     torch.testing.assert_close(result.interval, expected.interval)
+    some = samples.select([0, 3])
+    again = expected_score(some, some.texts(Words()), [references] * 2, metric)
+    torch.testing.assert_close(again.value, result.value[[0, 3]])
 
 
 def test_scores_take_options_and_varying_numbers_of_references():
