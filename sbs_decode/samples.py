@@ -21,15 +21,16 @@ from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds
 from sbs_decode.estimators.entropy import EntropyEstimator, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate
+from sbs_decode.estimators.keyed import acceptance, weigh
 from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_entropy, answer_shares, group_weights
-from sbs_decode.estimators.weights import Method, Weighting, refuse_own_weights
+from sbs_decode.estimators.weights import Method, refuse_own_weights
 from sbs_decode.text.decoding import TextDecoder
 
 
-def _per(kind: Literal["token", "row", "flat row", "input", "sample"]) -> Any:
+def _per(kind: Literal["token", "row", "flat row", "input", "sample"], filler: float = 0) -> Any:
     """A field with one entry per `kind`. Selecting and joining samples go by this alone."""
-    return dataclasses.field(default=None, metadata={"per": kind})
+    return dataclasses.field(default=None, metadata={"per": kind, "filler": filler})
 
 
 @dataclass
@@ -52,19 +53,19 @@ class Samples(ModelOutput):
     """`[B, k, T]`: the entropy of the distribution that each token was drawn from, with 0 for padding."""
     lengths: Tensor = _per("row")
     """`[B, k]`: the number of generated tokens, the EOS included."""
-    log_probs: Tensor = _per("row")
+    log_probs: Tensor = _per("row", -math.inf)
     """`[B, k]` float64, under the distribution that was sampled."""
     valid: Tensor = _per("row")
     """`[B, k]`: False for fillers."""
     truncated: Tensor = _per("row")
     """`[B, k]`: ended by the length limit."""
-    gumbels: Tensor | None = _per("row")
+    gumbels: Tensor | None = _per("row", -math.inf)
     """`[B, k]` float64: the perturbed log-probabilities, descending."""
     threshold: Tensor | None = _per("input")
     """`[B]` float64: κ, the (k+1)-th largest Gumbel, or -inf when nothing is left."""
     log_unsampled_mass: Tensor | None = _per("input")
     """`[B]` float64: the log of the total probability of the sequences that were not drawn."""
-    log_weights: Tensor | None = _per("row")
+    log_weights: Tensor | None = _per("row", -math.inf)
     """`[B, k]` float64: set in place of the last three by strategies that weight their own draws."""
     trail: Trace | None = _per("input")
     """The search trace, from which `extend` goes on."""
@@ -75,6 +76,12 @@ class Samples(ModelOutput):
     max_length: Tensor | None = _per("input")
     """`[B]`: the limit on `lengths`. With `vocab_size` it bounds the entropy of the sequences not drawn."""
     vocab_size: Tensor | None = _per("input")
+    draws: Samples | None = _per("sample")
+    """Under `distinct_by`, `accept` or a condition: all that was drawn, which holds the threshold."""
+    key_ranks: Tensor | None = _per("row", -1)
+    """`[B, k]`, in `draws` only: the row of the result that each draw counts for, or -1 if rejected."""
+    keys_wanted: Tensor | None = _per("input")
+    """`[B]`, in `draws` only: the number of rows that were asked for."""
 
     @classmethod
     def from_history(cls, history: History, **fields: Any) -> Samples:
@@ -116,10 +123,55 @@ class Samples(ModelOutput):
         _, k, longest = self.tokens.shape
         return self.sequences[::k, : self.sequences.shape[1] - longest]
 
+    @property
+    def capped(self) -> Tensor:
+        """`[B]`: whether `max_draws` ended the input's search before it had all its rows."""
+        if (draws := self.draws) is None:
+            return torch.zeros_like(self.valid[:, 0])
+        return (self.valid.sum(1) < draws["keys_wanted"]) & (draws["log_unsampled_mass"] > -math.inf)
+
+    @property
+    def acceptance(self) -> Estimate | None:
+        """The probability that a sequence passes `accept` and the condition, if there is either."""
+        return acceptance(self)
+
     def take(self, rows: Tensor) -> Samples:
-        """The rows `[B, m]` of each input. They are no sample as they stand, and have no threshold."""
+        """The rows `[B, m]` of each input, with -1 for a filler. They have no threshold."""
         inputs = torch.arange(len(rows), device=rows.device)[:, None]
-        return self._with_rows(self._map(lambda field: field[inputs, rows], "token", "row"))
+        fields = self._map(lambda field: field[inputs, rows], "token", "row")
+        for name, field in fields.items():
+            where = (rows < 0).view(*rows.shape, *[1] * (field.ndim - 2))
+            fields[name] = field.masked_fill(where, self.__dataclass_fields__[name].metadata["filler"])
+        return self._with_rows(fields)
+
+    def cut(self, counts: Sequence[int] | Tensor) -> Samples:
+        """The sample of the first `counts[i]` draws of input i, which must be in Gumbel order."""
+        counts = torch.as_tensor(counts, device=self.valid.device)[:, None]
+        places = torch.arange(self.valid.shape[1], device=counts.device)
+        gumbels, log_probs = (
+            self[name].masked_fill(places < counts, -math.inf) for name in ("gumbels", "log_probs")
+        )
+        return replace(
+            self.take(places.where(places < counts, -1)[:, : max(1, int(counts.max()))]),
+            threshold=self["threshold"].maximum(gumbels.amax(1)),
+            log_unsampled_mass=self["log_unsampled_mass"].logaddexp(log_probs.logsumexp(1)),
+            keys_wanted=self.keys_wanted,
+        )
+
+    def by_key(self) -> Samples:
+        """For draws with `key_ranks`, one row per key: its likeliest draw, with the Gumbel of its first."""
+        if self.key_ranks is None:
+            return self
+        width = int(self["keys_wanted"].max())
+        ranks = self.key_ranks.where(self.key_ranks >= 0, width)  # a spare place takes the rejected
+
+        def largest(field: Tensor, nothing: float) -> Tensor:
+            return field.new_full((len(field), width + 1), nothing).scatter_reduce(1, ranks, field, "amax")
+
+        is_likeliest = self.log_probs == largest(self.log_probs, -math.inf).gather(1, ranks)
+        places = torch.arange(ranks.shape[1], device=ranks.device).where(is_likeliest, -1)
+        rows, gumbels = largest(places, -1)[:, :width], largest(self["gumbels"], -math.inf)[:, :width]
+        return replace(self.take(rows), gumbels=gumbels, key_ranks=None, draws=self)
 
     def followed_by(self, more: Samples) -> Samples:
         """The rows of both, input by input. As for `take`, the result has no threshold."""
@@ -129,17 +181,19 @@ class Samples(ModelOutput):
         """The samples of some inputs, given by an index, a list of indices, a slice or a mask."""
         index = torch.arange(len(self.valid))[inputs.cpu() if torch.is_tensor(inputs) else inputs].reshape(-1)
         fields = self._map(lambda field: field[index], "token", "row", "input")
-        return self._laid_out(self.prompts[index], settings=dict(self.settings), **fields)
+        draws = self.draws and self.draws.select(index)
+        return self._laid_out(self.prompts[index], settings=dict(self.settings), draws=draws, **fields)
 
     def to(self, device: torch.device | str) -> Samples:
         """The sample on another device."""
         state = float64_device(torch.device(device))
         fields = self._map(lambda field: field.to(state), "token", "row", "input")
-        return self._laid_out(self.prompts.to(device), settings=dict(self.settings), **fields)
+        draws = self.draws and self.draws.to(device)
+        return self._laid_out(self.prompts.to(device), settings=dict(self.settings), draws=draws, **fields)
 
     def weights(self, method: Method | None = None, *, target: Any = None) -> Tensor:
         """`[B, k]` float64: Σ weight·f estimates the expectation of f. Arguments are as for `estimate`."""
-        return Weighting(self, method, target).log_weights.exp()
+        return weigh(self, method, target).log_weights.exp()
 
     def estimate(
         self,
@@ -162,7 +216,7 @@ class Samples(ModelOutput):
             level: The confidence level of the interval.
             target: The rows' log-probabilities under another distribution, to estimate under that one.
         """
-        return Weighting(self, method, target).estimate(values, bounds, level)
+        return weigh(self, method, target).estimate(values, bounds, level)
 
     def entropy(
         self,
@@ -204,17 +258,16 @@ class Samples(ModelOutput):
 
     def head(self, count: int) -> Samples:
         """The first `count` rows: what asking for that many would have returned."""
-        if self.gumbels is None or self.threshold is None or self.log_unsampled_mass is None:
+        if (self.draws or self).threshold is None:
             raise refuse_own_weights("`head`")
         check_count("count", count)
         batch_size, k = self.valid.shape
         if count > k:
             raise InputError(f"cannot take {count} rows from a sample of {k}")
-        return replace(
-            self.take(torch.arange(count, device=self.valid.device).expand(batch_size, -1)),
-            threshold=self.gumbels[:, count] if count < k else self.threshold,
-            log_unsampled_mass=self.log_unsampled_mass.logaddexp(self.log_probs[:, count:].logsumexp(1)),
-        )
+        if (draws := self.draws) is None:
+            return self.cut([count] * batch_size)
+        is_kept = draws.valid & ((draws["key_ranks"] >= count).cumsum(1) == 0)
+        return replace(draws.cut(is_kept.sum(1)), keys_wanted=draws["keys_wanted"].clamp(max=count)).by_key()
 
     def texts(self, tokenizer: Any) -> list[list[str]]:
         """B lists of k texts, each what its row adds to the prompt's text. A filler's is empty.

@@ -2,15 +2,29 @@
 
 import math
 import numbers
+from typing import Any
 
 from sbs_decode.errors import InputError
 
 MAX_K = 100_000
 
 
-def check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise InputError(f"{name} must be an integer of at least 1, got {value!r}")
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise InputError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+
+def counts_per_input(name: str, value: Any, batch_size: int, least: int = 1) -> list[int]:
+    """One count for each input, from that or from one for all."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    counts = list(value) if isinstance(value, list | tuple) else [value] * batch_size
+    if len(counts) != batch_size:
+        raise InputError(
+            f"got {len(counts)} values of {name} for {batch_size} inputs: pass one, or one per input"
+        )
+    for count in counts:
+        check_count(name, count, least)
+    return counts
 
 
 def check_k(k: int) -> None:

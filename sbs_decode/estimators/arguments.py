@@ -28,7 +28,12 @@ class Sample(Protocol):
     log_weights: Tensor | None
     max_length: Tensor | None
     vocab_size: Tensor | None
+    key_ranks: Tensor | None
+    keys_wanted: Tensor | None
     settings: dict[str, Any]
+
+    @property
+    def draws(self) -> "Sample | None": ...
 
 
 def holds_whole_support(sample: Sample) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds, Sample, as_values
 from sbs_decode.estimators.intervals import Estimate, Range
+from sbs_decode.estimators.keyed import check_is_plain, is_conditional
 from sbs_decode.estimators.weights import Method, Weighting
 
 EntropyEstimator = Literal["stepwise", "surprisal"]
@@ -18,6 +19,9 @@ def estimate_entropy(
 ) -> Estimate:
     if estimator not in ("stepwise", "surprisal"):
         raise InputError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
+    if is_conditional(sample):
+        check_is_plain(sample, "`entropy`")
+    sample = sample.draws or sample
     values = (sample.token_entropies.sum(-1) if estimator == "stepwise" else -sample.log_probs).clamp(min=0)
     weighting = Weighting(sample, method)
     if bounds is not None:

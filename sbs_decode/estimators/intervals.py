@@ -85,16 +85,17 @@ class Estimate:
     """What the expectation is certain to lie within. Infinite unless the function's range is known."""
     distances: Distances | None
     level: float = 0.95
+    ends: Range | None = None
+    """The interval of a ratio, in place of `distances`. Like its bias, it does not shrink in a mean."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.level < 1:
-            raise InputError(f"level must lie between 0 and 1, such as 0.95, got {self.level!r}")
+        z_score(self.level)
 
     @property
     def interval(self) -> Range | None:
         """The confidence interval, or None without a standard error. It is infinite where `bounds` are."""
         if self.distances is None:
-            return None
+            return self.ends
         low, high = self.bounds
         # Under a target the two distances can add up to more than the room that there is.
         scale = ((high - low) / self.distances.value.sum(-1)).nan_to_num(1).clamp(max=1)
@@ -114,6 +115,7 @@ class Estimate:
             truncated_mass=self.truncated_mass.mean(0),
             bounds=Range(*(end.mean(0) for end in self.bounds)),
             distances=None if self.distances is None else self.distances.mean(self._z),
+            ends=None if self.ends is None else Range(*(end.mean(0) for end in self.ends)),
         )
 
     @classmethod
@@ -121,7 +123,8 @@ class Estimate:
         """Join the estimates of several batches."""
         errors = [part.stderr for part in parts if part.stderr is not None]
         distances = [part.distances for part in parts if part.distances is not None]
-        has_errors = len(errors) == len(parts)
+        ends = [part.ends for part in parts if part.ends is not None]
+        has_errors, has_distances = len(errors) == len(parts), len(distances) == len(parts)
         return replace(
             parts[0],
             value=torch.cat([part.value for part in parts]),
@@ -129,12 +132,19 @@ class Estimate:
             covered_mass=torch.cat([part.covered_mass for part in parts]),
             truncated_mass=torch.cat([part.truncated_mass for part in parts]),
             bounds=Range(*map(torch.cat, zip(*(part.bounds for part in parts), strict=True))),
-            distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_errors else None,
+            distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_distances else None,
+            ends=Range(*map(torch.cat, zip(*ends, strict=True))) if len(ends) == len(parts) else None,
         )
 
     @property
     def _z(self) -> float:
-        return NormalDist().inv_cdf((1 + self.level) / 2)
+        return z_score(self.level)
+
+
+def z_score(level: float) -> float:
+    if not 0 < level < 1:
+        raise InputError(f"level must lie between 0 and 1, such as 0.95, got {level!r}")
+    return NormalDist().inv_cdf((1 + level) / 2)
 
 
 def certain_bounds(covered_sum: Tensor, unsampled_mass: Tensor, is_whole: Tensor, limits: Range) -> Range:

@@ -15,7 +15,8 @@ from torch import Tensor
 from sbs_decode.errors import InputError, InputTypeError, MissingExtraError
 from sbs_decode.estimators.arguments import Sample
 from sbs_decode.estimators.intervals import Estimate
-from sbs_decode.estimators.weights import Method, Weighting
+from sbs_decode.estimators.keyed import weigh
+from sbs_decode.estimators.weights import Method
 from sbs_decode.extras import import_extra
 
 SCORE_RANGE = (0.0, 100.0)
@@ -155,7 +156,7 @@ def expected_score(
     groups = _reference_groups(references, len(samples.log_probs) // repeats)
     groups = [group for group in groups for _ in range(repeats)]
     scores = sentence_scores(texts, groups, metric, trg_lang=trg_lang, **options)
-    estimate = Weighting(samples, method).estimate(scores.values, SCORE_RANGE, level)
+    estimate = weigh(samples, method).estimate(scores.values, SCORE_RANGE, level)
     return ExpectedScore(**vars(estimate), signature=scores.signature)
 
 

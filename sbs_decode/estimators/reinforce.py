@@ -6,6 +6,7 @@ from torch import Tensor
 
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Sample, as_values
+from sbs_decode.estimators.keyed import check_is_plain
 from sbs_decode.estimators.weights import Method, Weighting, refuse_own_weights
 
 
@@ -17,6 +18,7 @@ def reinforce_coefficients(sample: Sample, rewards: Any, method: Method | None =
     """
     if method == "normalized":
         raise InputError('REINFORCE needs unbiased weights: use method="unordered_set" or "importance"')
+    check_is_plain(sample, "REINFORCE")
     weighting = Weighting(sample, method)
     if (thresholds := weighting.thresholds) is None:
         raise refuse_own_weights("REINFORCE")
@@ -24,8 +26,8 @@ def reinforce_coefficients(sample: Sample, rewards: Any, method: Method | None =
     if rewards.ndim != 2:
         raise InputError(f"rewards must be one number per row, got {list(rewards.shape)}")
     weighted = weighting.log_weights.exp() * rewards
-    if rewards.shape[1] == 1:
-        return weighted
+    # The baseline is unbiased only if any two sequences can be drawn together.
+    is_lone = (sample.valid.sum(1) == 1) | (sample.keys_wanted == 1)
     if method != "importance":  # a shift changes nothing here but the rounding
         rewards = rewards - weighted.sum(1, keepdim=True)
     probs, unit = sample.log_probs.exp()[:, None], thresholds.anchor.exp()[:, None, None]
@@ -35,4 +37,4 @@ def reinforce_coefficients(sample: Sample, rewards: Any, method: Method | None =
         terms = weights * rewards[:, None]
         return terms * (1 + weights - probs) - weights * terms.sum(-1, keepdim=True)
 
-    return thresholds.average(given_threshold)
+    return weighted.where(is_lone[:, None], thresholds.average(given_threshold))

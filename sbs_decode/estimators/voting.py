@@ -10,7 +10,8 @@ from torch import Tensor
 
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.estimators.arguments import Sample
-from sbs_decode.estimators.weights import Method, Weighting
+from sbs_decode.estimators.keyed import weigh
+from sbs_decode.estimators.weights import Method
 
 Groups = dict[Hashable, float]
 
@@ -31,7 +32,7 @@ def answer_shares(sample: Sample, keys: Any, method: Method | None) -> list[Grou
     """For each input, each answer's share of the weight of the rows that have one, heaviest first."""
     keys = keys_by_input(keys, sample.valid)
     answered = sample.valid & sample.valid.new_tensor([[key is not None for key in row] for row in keys])
-    shares = Weighting(sample, method).log_weights.masked_fill(~answered, -math.inf).softmax(1)
+    shares = weigh(sample, method).log_weights.masked_fill(~answered, -math.inf).softmax(1)
     return group_weights(keys, shares, answered)
 
 

@@ -1,11 +1,13 @@
 """`extend`: continue a sample without repeating a sequence."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sbs_decode.core.checks import check_count
+from sbs_decode.core.checks import counts_per_input
 from sbs_decode.core.noise import root_keys
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.estimators.weights import refuse_own_weights
@@ -14,27 +16,40 @@ from sbs_decode.hf.generate.arguments import check_can_run_alone
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.recorded import logit_rounding, recorded_arguments
 from sbs_decode.hf.sampling import run
+from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
-from sbs_decode.strategies.continuing import continue_search
+from sbs_decode.strategies.continuing import continue_search, widths_after
+from sbs_decode.strategies.distinct import recorded_selection
 from sbs_decode.strategies.look_ahead import look_ahead_search
+
+_LIMITS = {"max_draws": None}
+"""The settings that may change, since the order of the draws does not depend on them."""
 
 
 def extend(
-    model: Any, samples: Samples, inputs: Tensor | None = None, *, n: int, **generate_kwargs: Any
+    model: Any,
+    samples: Samples,
+    inputs: Tensor | None = None,
+    *,
+    n: int | Sequence[int] | Tensor,
+    **generate_kwargs: Any,
 ) -> Samples:
     """The sample with n more rows per input: what asking for k + n at once would have returned.
 
-    Pass the same model and inputs as before, and any processors and criteria. The seed and the other
-    settings come from the sample. The model runs on n rows per step. It runs on k + n for a `head`, which
-    has no search trace, and with processors or criteria of your own, which may have changed.
+    `n` may hold one count for each of the sample's B inputs, and those with fewer rows get fillers.
+
+    Pass the same model and inputs as before, and any processors, criteria and other functions. The seed and
+    the other settings come from the sample. The model runs on n rows per step. It runs on all rows again
+    for a `head` or a result with `draws`, which have no search trace, and with processors or criteria of
+    your own, which may have changed. `accept` is asked about new texts only.
     """
-    if samples.threshold is None:
-        raise refuse_own_weights("`extend`")
-    if "seed" not in samples.settings:
-        raise InputError("this sample does not record its seed: only a result of `sample` can be extended")
-    check_count("n", n)
+    draws = samples.draws or samples
+    _check_can_extend(samples)
+    counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
     check_can_run_alone(model)
-    k, repeats = samples.valid.shape[1], samples.settings["repeats"]
+    repeats, tokenizer = samples.settings["repeats"], generate_kwargs.get("tokenizer")
+    selection = recorded_selection(samples, generate_kwargs)
+    check_selection(selection, "stochastic_beam", tokenizer)
     # Another number of rows rounds the model's logits differently, and a low temperature magnifies that.
     tolerance = 3 * logit_rounding(model) ** 0.5 / min(1, samples.settings["temperature"])
 
@@ -42,26 +57,44 @@ def extend(
         if len(digests) * repeats != len(samples.valid):
             raise ChangedModelError
         if samples.trail is not None and "callbacks" not in samples.settings:
-            return continue_search(ModelEngine().prefill(request, n, repeats), samples, n, tolerance)
+            engine = ModelEngine().prefill(request, max(1, *counts), repeats)
+            return continue_search(engine, samples, counts, tolerance)
         keys = (
             samples.trail.keys[:, 0]
             if samples.trail
             else root_keys(samples.settings["seed"], len(digests), repeats, digests)
         )
-        return look_ahead_search(ModelEngine().prefill(request, k + n, repeats), keys, k + n)
+        if samples is not draws:
+            sizes = [*map(operator.add, draws["keys_wanted"].tolist(), counts)]
+            return selected_search(request, keys, sizes, selection, tokenizer, earlier=draws)
+        sizes = widths_after(samples, counts)
+        longer = look_ahead_search(ModelEngine().prefill(request, max(sizes), repeats), keys, max(sizes))
+        return longer if min(sizes) == max(sizes) else longer.cut(sizes)
 
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
     longer = run(model, recorded_arguments(model, samples, inputs, generate_kwargs), search, search_settings)
-    if not _is_same(longer.head(k).to("cpu"), samples.to("cpu"), tolerance):
+    if not _starts_alike((longer.draws or longer).to("cpu"), draws.to("cpu"), tolerance):
         raise ChangedModelError
     return longer
 
 
-def _is_same(again: Samples, original: Samples, tolerance: float) -> bool:
+def _check_can_extend(samples: Samples) -> None:
+    if (samples.draws or samples).threshold is None:
+        raise refuse_own_weights("`extend`")
+    if "seed" not in samples.settings:
+        raise InputError("this sample does not record its seed: only a result of `sample` can be extended")
+    if samples.key_ranks is not None:
+        raise InputError("`draws` must stop just before a new key: pass `extend` the result that holds them")
+
+
+def _starts_alike(longer: Samples, original: Samples, tolerance: float) -> bool:
+    sizes = original.valid.sum(1)
+    if original.key_ranks is not None:  # a lower `max_draws` may keep fewer
+        sizes = sizes.minimum(longer.valid.sum(1))
+    longer, original = longer.cut(sizes), original.cut(sizes)
+    exact = {"inputs_digest", "sequences", "lengths", "key_ranks"} & original.keys()
     return (
-        again.settings == original.settings
-        and all(
-            torch.equal(again[name], original[name]) for name in ("inputs_digest", "sequences", "lengths")
-        )
-        and torch.allclose(again.token_log_probs, original.token_log_probs, 0, tolerance)
+        longer.settings | _LIMITS == original.settings | _LIMITS
+        and all(torch.equal(longer[name], original[name]) for name in exact)
+        and torch.allclose(longer.token_log_probs, original.token_log_probs, 0, tolerance)
     )

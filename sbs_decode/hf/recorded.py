@@ -15,6 +15,7 @@ from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, compute_dtype, pa
 from sbs_decode.samples import Samples
 
 _TF32_ROUNDING = 2**-10
+_CHOOSE_ROWS = ("distinct_by", "accept", "max_draws")
 
 
 def recorded_arguments(
@@ -76,4 +77,4 @@ def _without_search_arguments(samples: Samples, arguments: dict[str, Any]) -> di
             raise InputError(
                 f"the sample was drawn with {name}={recorded!r}, which cannot change: leave it out"
             )
-    return {name: value for name, value in arguments.items() if name not in search}
+    return {name: value for name, value in arguments.items() if name not in (*search, *_CHOOSE_ROWS)}

@@ -15,9 +15,11 @@ from sbs_decode.hf.engine.clone import borrowed
 from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.arguments import call_arguments, check_can_run_alone, sample_size
 from sbs_decode.hf.generate.request import Request, with_request
-from sbs_decode.hf.generate.settings import passed
+from sbs_decode.hf.generate.settings import passed, passed_or_shipped
+from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
+from sbs_decode.strategies.distinct import Accept, DistinctBy, Selection
 
 
 def sample(
@@ -28,6 +30,9 @@ def sample(
     seed: Seed = None,
     repeats: int = 1,
     strategy: str | Strategy = "stochastic_beam",
+    distinct_by: DistinctBy | None = None,
+    accept: Accept | None = None,
+    max_draws: int | None = None,
     **generate_kwargs: Any,
 ) -> Samples:
     """Draw k distinct sequences for each input, as an exact sample without replacement.
@@ -43,20 +48,36 @@ def sample(
             `inputs * repeats`, and share the forward passes of the prefixes they have in common.
         strategy: The name of the search to run, or the search itself. The others draw distinct
             sequences from another distribution, and bring their own weights.
+        distinct_by: `"text"`, or a function from the text to a key, for one row per key in place of one per
+            sequence of `"tokens"`. Like `accept`, it needs `tokenizer`.
+        accept: A verifier, called with an input's index and a text. Drawing goes on until k pass, and
+            estimates are conditional on passing.
+        max_draws: The most sequences that those two may draw for an input: by default 16 k, or at least 128.
     """
     arguments = call_arguments(model, inputs, generate_kwargs)
+
+    def given(name: str, value: Any) -> Any:
+        return passed_or_shipped(name, model, arguments) if value is None else value
+
     size, run_search = sample_size(k, arguments), find_strategy(strategy)
     check_k(size)
     check_count("repeats", repeats)
     seed = passed("seed", arguments) if seed is None else seed
     check_can_run_alone(model, has_seed=seed is not None)
-    seed = resolve_seed(seed)
+    seed, tokenizer = resolve_seed(seed), arguments.get("tokenizer")
+    selection = Selection(
+        given("distinct_by", distinct_by), given("accept", accept), given("max_draws", max_draws)
+    )
+    check_selection(selection, strategy, tokenizer)
 
     def search(request: Request, digests: list[int]) -> Samples:
+        keys = root_keys(seed, len(digests), repeats, digests)
+        if selection.reads_text:
+            return selected_search(request, keys, [size] * keys.numel(), selection, tokenizer)
         engine = ModelEngine().prefill(
             request, size, repeats, "fixed beam" if strategy == "stochastic_beam" else "beam"
         )
-        return run_search(engine, root_keys(seed, len(digests), repeats, digests), size)
+        return run_search(engine, keys, size)
 
     name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", repr(strategy))
     return run(model, arguments, search, {"strategy": name, "seed": seed, "repeats": repeats})
@@ -79,7 +100,7 @@ def run(
         samples = Samples.from_draw(draw, prompts, request.pad_token_id, settings | request.settings)
         if request.config.forced_eos_token_id is not None:
             samples.truncated = samples.lengths == request.max_new_tokens
-        return replace(samples, inputs_digest=origin(digests, checksums, samples))
+        return replace(samples, inputs_digest=origin(digests, checksums, samples)).by_key()
 
     with borrowed(model, checksums) as decoding_model:
         return with_request(decoding_model, decode, arguments)

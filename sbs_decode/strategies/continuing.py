@@ -5,6 +5,7 @@ which the trace of the first search records. Beam search of width n on those val
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -20,12 +21,14 @@ from sbs_decode.samples import Samples
 from sbs_decode.strategies.stochastic_beam import traced_search
 
 
-def continue_search(engine: Engine, first: Samples, n: int, tolerance: float) -> Samples:
-    """`first` with n more rows. The engine may round each token's log-probability by `tolerance`."""
+def continue_search(engine: Engine, first: Samples, n: Sequence[int], tolerance: float = math.inf) -> Samples:
+    """`first` with `n[i]` more draws for input i. The engine may round log-probabilities by `tolerance`."""
     first = first.to(engine.device)
+    wanted, sizes = torch.tensor(n, device=engine.device), first.valid.sum(1)
     trace, old_threshold = first["trail"], first["threshold"][:, None]
     residuals = Residuals(trace)
     has_changed = torch.zeros_like(old_threshold, dtype=torch.bool)
+    is_wanted = torch.arange(max(n), device=engine.device) < wanted[:, None]
 
     def policy(beam: Nodes, next_tokens: NextTokens) -> Step:
         step = select(beam, next_tokens)
@@ -35,17 +38,25 @@ def continue_search(engine: Engine, first: Samples, n: int, tolerance: float) ->
         was_missed = ~is_known & (step.nodes.gumbels > old_threshold + slack)
         has_changed.logical_or_((has_moved | was_missed).any(1, keepdim=True))
 
-        is_best = torch.zeros_like(is_known).scatter_(1, residual.gumbels.topk(n).indices, True)
+        is_best = torch.zeros_like(is_known).scatter_(1, residual.gumbels.topk(max(n)).indices, is_wanted)
         return step.drop(~is_best | (residual.gumbels == -math.inf), residual)
 
     # The beam has slots for the old rows too, so that their paths cannot crowd out new ones.
-    more = traced_search(engine, trace.keys[:, 0], first.valid.shape[1] + n, policy)
+    more = traced_search(engine, trace.keys[:, 0], int((sizes + wanted).max()), policy)
     if has_changed.any():
         raise ChangedModelError
-    new_rows = (~more.valid).int().argsort(stable=True)[:, :n]
+    both = first.followed_by(more)
+    draws_first = (~both.valid).int().argsort(stable=True)
     return replace(
-        first.followed_by(more.take(new_rows)),
+        both.take(draws_first[:, : max(widths_after(first, n))]),
         threshold=more.threshold,
         log_unsampled_mass=more.log_unsampled_mass,
         trail=more["trail"].followed_by(trace),
     )
+
+
+def widths_after(first: Samples, n: Sequence[int]) -> list[int]:
+    """The rows that each input takes after n more. Fillers for which no sequence was left still count."""
+    is_whole = first["log_unsampled_mass"] == -math.inf
+    widths = first.valid.sum(1).masked_fill(is_whole, first.valid.shape[1])
+    return [width + count for width, count in zip(widths.tolist(), n, strict=True)]

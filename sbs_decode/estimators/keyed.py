@@ -1,0 +1,83 @@
+"""Weights for any result, including those whose rows stand for all the draws of a key."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sbs_decode.errors import InputError
+from sbs_decode.estimators.arguments import Bounds, Sample, as_values, holds_whole_support, known_bounds
+from sbs_decode.estimators.conditional import ConditionalWeighting
+from sbs_decode.estimators.intervals import Estimate
+from sbs_decode.estimators.weights import Method, Weighting
+
+
+class KeyWeighting:
+    """A row has the summed weight of its key's draws, and its value stands for them all."""
+
+    def __init__(self, sample: Sample, draws: Sample, method: Method | None) -> None:
+        assert draws.key_ranks is not None
+        self.sample, self.draws, self._ranks = sample, draws, draws.key_ranks.clamp(min=0)
+        self.of_draws = (
+            ConditionalWeighting(draws, draws.key_ranks >= 0, method)
+            if is_conditional(sample)
+            else Weighting(draws, method)
+        )
+        # Each key is summed in units of its heaviest draw, so that none underflows.
+        logs, nothing = self.of_draws.log_weights, torch.full_like(sample.log_probs, -math.inf)
+        peaks = nothing.scatter_reduce(1, self._ranks, logs, "amax").nan_to_num(neginf=0.0)
+        terms = (logs - peaks.gather(1, self._ranks)).exp()
+        self.log_weights = peaks + torch.zeros_like(peaks).scatter_add(1, self._ranks, terms).log()
+
+    def estimate(self, values: Any, bounds: Bounds | None = None, level: float = 0.95) -> Estimate:
+        if values is self.sample.lengths:  # they differ within a key, and those of all draws are at hand
+            return self.of_draws.estimate(self.draws.lengths, bounds, level)
+        values = as_values(values, self.sample.valid, bounds := bounds or known_bounds(values, self.sample))
+        inputs = torch.arange(len(values), device=values.device)[:, None]
+        estimate = self.of_draws.estimate(values[inputs, self._ranks], bounds, level)
+        assert estimate.stderr is not None
+        is_lone = (self.sample.valid.sum(1) == 1) & ~holds_whole_support(self.draws)
+        is_lone = is_lone.reshape(-1, *[1] * (values.ndim - 2))
+        return replace(estimate, stderr=estimate.stderr.masked_fill(is_lone, math.inf))
+
+
+def weigh(
+    sample: Sample, method: Method | None = None, target: Any = None
+) -> Weighting | KeyWeighting | ConditionalWeighting:
+    if target is not None:
+        check_is_plain(sample, "`target`")
+    if sample.draws is not None:
+        return KeyWeighting(sample, sample.draws, method)
+    if is_conditional(sample):
+        return ConditionalWeighting(sample, sample.valid, method)
+    return Weighting(sample, method, target)
+
+
+def acceptance(sample: Sample) -> Estimate | None:
+    if not is_conditional(sample):
+        return None
+    draws = sample.draws
+    if draws is None or draws.key_ranks is None:
+        return ConditionalWeighting(sample, sample.valid, None).acceptance()
+    return ConditionalWeighting(draws, draws.key_ranks >= 0, None).acceptance()
+
+
+def is_conditional(sample: Sample) -> bool:
+    """Whether the rows are valid sequences only. The draws behind a verifier include those it rejected."""
+    settings = sample.settings
+    return bool(settings.get("conditional") or (settings.get("accept") and sample.draws is not None))
+
+
+def check_is_plain(sample: Sample, what: str) -> None:
+    """Refuse what needs the probability of each row under the distribution that the rows follow."""
+    if sample.settings.get("conditional"):
+        raise InputError(
+            f"{what} needs normalised probabilities, and this sample is conditioned on a constraint whose "
+            "total probability is only estimated: draw it with `conditional=False`"
+        )
+    if sample.draws is not None:
+        raise InputError(
+            f"{what} needs every sequence that was drawn, and this sample holds only those that "
+            "`distinct_by` or `accept` kept: use it on `samples.draws`"
+        )
