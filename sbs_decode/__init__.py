@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sbs_decode.estimators.intervals import Estimate as Estimate
     from sbs_decode.estimators.mbr import minimum_bayes_risk as minimum_bayes_risk
     from sbs_decode.estimators.metrics import expected_score as expected_score
-    from sbs_decode.hf.engine.linear import optimize as optimize
+    from sbs_decode.hf.engine.optimizing import optimize as optimize
     from sbs_decode.hf.extending import extend as extend
     from sbs_decode.hf.generate.plugin import install as install
     from sbs_decode.hf.processor import StochasticBeamLogitsProcessor as StochasticBeamLogitsProcessor
@@ -29,7 +29,7 @@ _MODULES = {
     "extend": "hf.extending",
     "install": "hf.generate.plugin",
     "minimum_bayes_risk": "estimators.mbr",
-    "optimize": "hf.engine.linear",
+    "optimize": "hf.engine.optimizing",
     "rescore": "hf.scoring",
     "sample": "hf.sampling",
     "stochastic_beam_search": "strategies.stochastic_beam",

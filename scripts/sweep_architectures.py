@@ -134,7 +134,7 @@ def judge_apart(model_type: str, family: str) -> Finding:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
         with contextlib.redirect_stdout(None):  # Reformer prints
             finding = judge(model_type, family)
-        results.send(finding._replace(detail=" ".join(finding.detail.split())[:200]))
+        results.send(finding._replace(detail=" ".join(finding.detail.split())[:300]))
 
     reader, writer = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=run, args=(writer,))

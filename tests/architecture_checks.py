@@ -51,7 +51,9 @@ def assert_any_depths_agree(model, inputs, samples, **settings):
         for start in (2, 0, 1):
             asked, tokens, expected = zip(*prefixes[start::3], strict=True)
             log_probs = (engine.logits_after(asked) / engine.temperature).log_softmax(-1)
-            gaps.append((log_probs[range(len(asked)), list(tokens)] - torch.tensor(expected)).abs().max())
+            gaps.append(
+                (log_probs.cpu()[range(len(asked)), list(tokens)] - torch.tensor(expected)).abs().max()
+            )
         return max(gaps)
 
     assert on_engine(model, inputs, gap, **settings) < TOLERANCE, "prefixes of mixed lengths"

@@ -1,10 +1,23 @@
 import pytest
 import torch
 from hypothesis import settings
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationMixin
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def stock_generate():
+    """Undo `install()` after each test, so that none passes thanks to an earlier one."""
+    yield
+    if "__init_subclass__" in vars(GenerationMixin):
+        del GenerationMixin.__init_subclass__
+        family = [GenerationMixin]
+        for cls in family:
+            family += cls.__subclasses__()
+            if hasattr(generate := vars(cls).get("generate"), "_takes_strategy"):
+                cls.generate = generate.__wrapped__
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.layouts import Layout, PackedRows, Prefix, Prefixes
+from sbs_decode.core.layouts import PackedRows, Prefix, Prefixes
 from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import Blocks, NextTokens, Predictions
 
@@ -15,7 +15,8 @@ from sbs_decode.core.vocabulary import Blocks, NextTokens, Predictions
 class Engine(ABC):
     """A distribution over sequences for each of `batch_size` inputs. It can be searched again and again.
 
-    The search sees only beam slots. The engine decides which rows the model runs on.
+    The search sees only beam slots. The engine decides which rows the model runs on, which by default
+    are the distinct unfinished prefixes.
     """
 
     batch_size: int
@@ -23,7 +24,8 @@ class Engine(ABC):
     temperature: float
     device: torch.device
     """Where the search keeps its state. It must support float64; the logits may live elsewhere."""
-    layout_type: type[Layout] = PackedRows
+    steps_per_check = 1
+    """How often it pays to ask whether the search is done."""
 
     @abstractmethod
     def logits(self, prefixes: Prefixes) -> Tensor:
@@ -51,9 +53,8 @@ class Engine(ABC):
 
     def start(self, searches: int, k: int) -> None:
         """Begin `searches` beams of width k, the same number for each input, at the empty prefix."""
-        self._layout = self.layout_type(self.batch_size, searches, k, self.device)
+        self._layout = PackedRows(self.batch_size, searches, k, self.device)
         self._blocks: Blocks | None = None
-        self.steps_per_check = self._layout.steps_per_check
 
     def run(self, policy: Policy, beam: Nodes) -> tuple[Step, Predictions]:
         """One step: run the model, let the policy select, and follow its choice."""

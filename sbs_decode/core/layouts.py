@@ -37,11 +37,8 @@ class Prefixes(NamedTuple):
         return Prefixes(*(field[rows] for field in self))
 
 
-class Layout:
-    """The rows of `searches` beams of width k. At the start there is one row per input."""
-
-    steps_per_check = 1
-    """How often it pays to ask whether the search is done."""
+class PackedRows:
+    """The rows of `searches` beams of width k: one for each distinct unfinished prefix."""
 
     def __init__(self, batch_size: int, searches: int, k: int, device: torch.device) -> None:
         inputs = torch.arange(batch_size, device=device)
@@ -49,16 +46,6 @@ class Layout:
         self.rows = F.pad(inputs.repeat_interleave(searches // batch_size)[:, None], (0, k - 1), value=-1)
         """`[searches, k]`: each active slot's row in `prefixes`, and -1 for the other slots."""
         self.active = self.rows >= 0
-
-    def advance(self, step: Step, is_finished: Callable[[Prefixes], Tensor]) -> None:
-        raise NotImplementedError
-
-
-class PackedRows(Layout):
-    """One row for each distinct unfinished prefix. It runs the fewest rows, but has to count them."""
-
-    def __init__(self, batch_size: int, searches: int, k: int, device: torch.device) -> None:
-        super().__init__(batch_size, searches, k, device)
         self._buffer = self.prefixes.tokens
 
     def advance(self, step: Step, is_finished: Callable[[Prefixes], Tensor]) -> None:
@@ -88,25 +75,6 @@ class PackedRows(Layout):
         if not torch.equal(rows, torch.arange(len(self._buffer), device=rows.device)):
             self._buffer = self._buffer.index_select(0, rows)
         self.prefixes = Prefixes(self._buffer[:, :length], self.prefixes.inputs[rows], parents)
-
-
-class FixedRows(Layout):
-    """One row for every slot, in order, whether it is active or not. No shape depends on a value."""
-
-    steps_per_check = 8
-
-    def __init__(self, batch_size: int, searches: int, k: int, device: torch.device) -> None:
-        super().__init__(batch_size, searches, k, device)
-        self._slots = torch.arange(searches * k, device=device).view(searches, k)
-        self._inputs = self._slots.flatten() // (searches * k // batch_size)
-        self._all_rows = self._inputs.view(searches, k)
-
-    def advance(self, step: Step, is_finished: Callable[[Prefixes], Tensor]) -> None:
-        parents = self._all_rows.gather(1, step.parents).flatten()
-        tokens = torch.cat([self.prefixes.tokens[parents], step.tokens.reshape(-1, 1)], 1)
-        self.prefixes, self._all_rows = Prefixes(tokens, self._inputs, parents), self._slots
-        self.active = step.grew(self.active) > is_finished(self.prefixes).view_as(self.active)
-        self.rows = self._slots.where(self.active, -1)
 
 
 def _order_in_place(parents: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ def _signed(value: int) -> int:
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014).
 _INCREMENT = _signed(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
+_MAX_KEPT_COUNT = 1024  # enough for the blocks of a million tokens
+_counts: dict[torch.device, Tensor] = {}
 _HALF_STEP = torch.tensor(2.0**-53, dtype=torch.float64, device="cpu")
 
 
@@ -39,7 +41,15 @@ def child_keys(keys: Tensor, children: Tensor) -> Tensor:
 
 def first_child_keys(keys: Tensor, count: int) -> Tensor:
     """`[..., count]`: `child_keys` for children 0 to `count` - 1, in fewer operations."""
-    return _mix(keys[..., None].add(torch.arange(1, count + 1, device=keys.device), alpha=_INCREMENT))
+    return _mix(keys[..., None].add(_from_one(count, keys.device), alpha=_INCREMENT))
+
+
+def _from_one(count: int, device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling() or count > _MAX_KEPT_COUNT:
+        return torch.arange(1, count + 1, device=device)
+    if device not in _counts:
+        _counts[device] = torch.arange(1, _MAX_KEPT_COUNT + 1, device=device)
+    return _counts[device][:count]
 
 
 def _mix(mixed: Tensor) -> Tensor:

@@ -68,7 +68,9 @@ class NextTokens:
         self._log_totals = totals.log()
         self._block_log_probs = self._log_totals.add(self._peaks, alpha=1 / temperature).log_softmax(-1)
         surprisals = self._log_totals.addcdiv(moments, totals, value=-math.log(2)).sub_(self._block_log_probs)
-        self._entropies = surprisals.mul_(self._block_log_probs.softmax(-1)).nansum(-1)
+        self.entropies = surprisals.mul_(self._block_log_probs.softmax(-1)).nansum(-1)
+        """`[N]`, in nats."""
+        self.largest_logits = self._peaks.amax(-1)
 
     def for_rows(self, rows: Tensor) -> NextTokens:
         """The same distributions, as seen by another beam."""
@@ -94,7 +96,7 @@ class NextTokens:
 
     def predictions(self) -> Predictions:
         """For slots that are not active, the values are arbitrary."""
-        return Predictions(self.rows, self._entropies[self.rows], self._peaks.amax(-1)[self.rows])
+        return Predictions(self.rows, self.entropies[self.rows], self.largest_logits[self.rows])
 
     def _per_block(self, table: Tensor, rows: Tensor) -> Tensor:
         return torch.cat([table, self.blocks.only_child[None, : self.blocks.count]])[rows]

@@ -1,6 +1,7 @@
 """What the estimators are given: a sample, values on its rows, their range, and a target distribution."""
 
 import math
+from collections import deque
 from typing import Any, Protocol
 
 import numpy as np
@@ -67,13 +68,14 @@ def as_values(values: Any, valid: Tensor, bounds: Bounds = UNBOUNDED) -> Tensor:
 def as_target(target: Any, sample: Sample) -> Tensor:
     """The rows' log-probabilities `[B, k]` under another distribution, unless it is known to be out of reach.
 
-    `rescore` reports that in the attribute `uncovered` of its result.
+    `rescore` notes such results on the sample, so that they are known again after `detach` or a cast.
     """
-    if reason := getattr(target, "uncovered", None):
-        raise _uncovered(reason)
     log_probs = _per_row(target, sample.valid, "target").detach()
     if log_probs.ndim != 2:
         raise InputError(f"target must hold one log-probability per sequence, got {list(log_probs.shape)}")
+    for known, reason in vars(sample).get("_uncovered", ()):
+        if torch.allclose(log_probs, known, rtol=1e-6, atol=0):
+            raise _uncovered(reason)
     log_probs = log_probs.masked_fill(~sample.valid, -math.inf)
     log_totals = log_probs.logsumexp(1)
     if not (log_totals < _HALF_ROUNDING).all():
@@ -87,6 +89,11 @@ def as_target(target: Any, sample: Sample) -> Tensor:
             f"probability of only {log_totals[index].exp():.3g}"
         )
     return log_probs - log_totals.clamp(min=0)[:, None]
+
+
+def note_uncovered(sample: Sample, target: Tensor, reason: str) -> None:
+    """Have `as_target` refuse these log-probabilities."""
+    vars(sample).setdefault("_uncovered", deque(maxlen=64)).append((target.detach().clone(), reason))
 
 
 def _uncovered(reason: str) -> InputError:

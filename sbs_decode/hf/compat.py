@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -180,6 +181,18 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
 def is_compiled(module: nn.Module) -> bool:
     wrapped = vars(module).get("forward")
     return _get(module, "_compiled_call_impl") is not None or hasattr(wrapped, "_torchdynamo_orig_callable")
+
+
+def with_static_address(buffer: Tensor) -> Tensor:
+    """Let a CUDA graph write into the buffer itself, and not into a copy."""
+    _get(torch._dynamo, "mark_static_address")(buffer, guard=False)
+    return buffer
+
+
+def many_compilations() -> AbstractContextManager[Any]:
+    """Each model, batch size and bucket compiles the same function, which torch allows only a few times."""
+    _get(torch._dynamo.config, "recompile_limit")
+    return torch._dynamo.config.patch(recompile_limit=256)
 
 
 def has_onednn_bfloat16() -> bool:

@@ -49,6 +49,7 @@ _QUIRKS = {
     "deepseek_v4": Quirks(min_transformers=(5, 27)),
     "doge": Quirks(min_transformers=(5, 27)),
     "falcon_mamba": Quirks(ignores_padding=True),
+    "fsmt": Quirks(can_teacher_force=False),
     "git": Quirks(ignores_padding=False, min_transformers=(5, 27)),
     "gpt2": Quirks(ignores_attention_name=True),
     "mamba": Quirks(ignores_padding=True),
@@ -56,6 +57,7 @@ _QUIRKS = {
     "minimax": Quirks(reorder_cache=_reorder_linear_cache),  # its own reordering misses the linear layers
     "moshi": Quirks(can_teacher_force=False),
     "mpt": Quirks(ignores_padding=True),
+    "paligemma": Quirks(can_teacher_force=False),  # it would take the whole sequence for its prompt
     "prophetnet": Quirks(can_teacher_force=False),
     "qwen4_exp": Quirks(min_transformers=(5, 27)),
     "qwen4_exp_text": Quirks(min_transformers=(5, 27)),

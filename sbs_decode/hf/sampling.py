@@ -108,6 +108,6 @@ def run(
 
 def origin(digests: list[int], checksums: Checksums, samples: Samples) -> Tensor:
     """What `samples.inputs_digest` is for these inputs and weights."""
-    weights = combine(checksums.values())
+    weights = combine(dict.fromkeys(checksums.values()))  # moving a model can untie equal weights
     origins = torch.tensor([digest ^ weights for digest in digests], device=samples.valid.device)
     return origins.repeat_interleave(samples.settings["repeats"])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import InputError, UnsupportedError
+from sbs_decode.estimators.arguments import note_uncovered
 from sbs_decode.hf.digests import input_digests
 from sbs_decode.hf.engine.checksum import weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
@@ -46,7 +47,7 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
         if log_probs.requires_grad and not quirks(model).has_gradient_in_eval:
             log_probs.register_hook(partial(_refuse_gradient, type(model).__name__))
         if reason := uncovered(samples, request.settings, is_same_model):
-            vars(log_probs)["uncovered"] = reason  # the estimators refuse it as a target
+            note_uncovered(samples, log_probs, reason)
         return log_probs
 
     with borrowed(model) as clone, gradients_in_generate(clone) if torch.is_grad_enabled() else nullcontext():

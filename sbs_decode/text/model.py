@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import StopStringCriteria
 
 from sbs_decode.errors import InputError, UndefinedDistributionError
-from sbs_decode.hf.engine.linear import optimize
+from sbs_decode.hf.engine.linear import pack_weights
 from sbs_decode.hf.limits import default_max_new_tokens, position_limit
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
@@ -23,7 +23,7 @@ from sbs_decode.text.languages import Languages, set_languages
 from sbs_decode.text.loading import load_pretrained
 from sbs_decode.text.prompts import Content, Prompt, Prompter
 
-_MAX_PARAMETERS_TO_COPY = 500_000_000  # `optimize` doubles the memory that the weights take
+_MAX_PARAMETERS_TO_COPY = 500_000_000  # packing doubles the memory that the weights take
 _ROWS_PER_BATCH = 160
 _BATCHES_PER_WINDOW = 8
 
@@ -52,7 +52,7 @@ class TextModel:
         model, tokenizer = load_pretrained(name_or_folder, device, dtype)
         languages = set_languages(model, tokenizer, source_lang, target_lang)
         if model.num_parameters() <= _MAX_PARAMETERS_TO_COPY:
-            optimize(model)
+            pack_weights(model)
         return cls(model, tokenizer, languages)
 
     @cached_property

@@ -17,6 +17,7 @@ from toy_samples import (
 from toys import EOS, markov_law, random_logits
 
 from sbs_decode import Estimate
+from sbs_decode.estimators.arguments import note_uncovered
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.weights import beam_search_estimate, monte_carlo_estimate
 
@@ -138,7 +139,7 @@ def test_reweighting_to_another_temperature_is_unbiased(many, method):
 def test_a_target_that_rescore_found_out_of_reach_is_refused():
     samples = toy_samples(LOGITS, 3, k=2)
     target = samples.log_probs - 1
-    target.uncovered = "top_k=2 cut tokens that the target keeps"
+    note_uncovered(samples, target, "top_k=2 cut tokens that the target keeps")
     for call in (samples.weights, partial(samples.estimate, samples.lengths)):
         with pytest.raises(InputError, match=r"mass where the sampled distribution has none.*top_k=2"):
             call(target=target)

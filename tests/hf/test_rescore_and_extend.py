@@ -1,5 +1,6 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ from toy_samples import assert_unbiased, expectation, values_of
 from toys import EOS, drawn, model_law, padded_batch, tiny_llama, tiny_t5
 
 from sbs_decode import extend, rescore, sample
+from sbs_decode.errors import ChangedModelError, InputError
 
 PROMPTS = [[2, 3, 4, 3, 2], [4, 2]]
 
@@ -190,6 +192,73 @@ def test_other_inputs_are_refused_where_rounding_would_hide_them():
     with pytest.raises(ValueError, match="the model, inputs or settings differ"):
         extend(model, first, torch.tensor([[4, 3] + [2, 3] * 29]), n=1)
     assert extend(model, first, input_ids=torch.tensor([[2, 3] * 30]), n=1).valid.all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_extending_after_a_slight_change_of_half_precision_weights_is_refused(seed):
+    model, ids = tiny_llama(30).bfloat16(), torch.tensor([[2, 3]])
+    first = sample(model, ids, k=3, seed=seed, max_new_tokens=4)
+    model.model.embed_tokens.weight.data[5 + seed] *= 1.1
+    with pytest.raises(ChangedModelError):
+        extend(model, first, ids, n=2)
+
+
+def test_extending_under_a_changed_callback_gives_the_right_sample_or_an_error():
+    def banning(token):
+        return lambda index, ids: [each for each in range(8) if len(ids) < 4 or each != token]
+
+    model, ids, outcomes = tiny_llama(8).bfloat16(), torch.tensor([[2, 3]]), set()
+    for seed in range(20):
+        settings = {"seed": seed, "max_new_tokens": 3, "temperature": 0.3}
+        first = sample(model, ids, k=2, **settings, prefix_allowed_tokens_fn=banning(None))
+        try:
+            longer = extend(model, first, ids, n=3, prefix_allowed_tokens_fn=banning(seed % 8))
+        except ChangedModelError:
+            outcomes.add("error")
+            continue
+        outcomes.add("sample")
+        right = sample(model, ids, k=5, **settings, prefix_allowed_tokens_fn=banning(seed % 8))
+        assert drawn(longer) == drawn(right)
+        assert torch.equal(longer.log_probs, right.log_probs)
+    assert outcomes == {"error", "sample"}
+
+
+@pytest.mark.parametrize(
+    ("drawn_with", "target_with", "is_covered"),
+    [
+        ({"top_k": 2}, {"top_k": 0}, False),
+        ({"top_k": 2}, {"top_k": 3}, False),
+        ({"top_k": 3}, {"top_k": 2}, True),
+        ({"top_k": 3}, {"temperature": 2.0}, True),
+        ({"top_k": 3}, {"repetition_penalty": 5.0}, False),
+        ({"top_p": 0.7}, {"temperature": 2.0}, False),
+        ({"top_p": 0.7}, {"temperature": 0.5}, True),
+        ({"min_p": 0.3}, {"min_p": 0.1}, False),
+        ({"min_new_tokens": 2}, {"min_new_tokens": 0}, False),
+        ({"suppress_tokens": [3]}, {"suppress_tokens": [3, 4]}, True),
+        ({"suppress_tokens": [3]}, {"suppress_tokens": None}, False),
+        ({"prefix_allowed_tokens_fn": allowed}, {"prefix_allowed_tokens_fn": None}, False),
+        ({}, {"max_new_tokens": 4}, False),
+        ({}, {"temperature": 3.0}, True),
+    ],
+)
+def test_a_target_is_refused_just_when_it_reaches_further(drawn_with, target_with, is_covered):
+    model, ids, base = tiny_llama(), torch.tensor([[2, 3]]), {"seed": 0, "max_new_tokens": 3}
+    supports = [
+        set(drawn(sample(model, ids, k=500, **base | drawn_with | changes))[0]) for changes in ({}, target_with)
+    ]
+    assert (supports[1] <= supports[0]) == is_covered
+    samples = sample(model, ids, k=2, **base | drawn_with)
+    target = rescore(model, samples, ids, **target_with).detach().float()
+    with nullcontext() if is_covered else pytest.raises(InputError, match="has mass where"):
+        samples.estimate(samples.lengths, target=target)
+
+
+def test_another_model_is_no_target_for_a_sample_that_was_cut_by_probability():
+    ids = torch.tensor([[2, 3]])
+    samples = sample(tiny_llama(), ids, k=2, seed=0, top_k=3, max_new_tokens=3)
+    with pytest.raises(InputError, match="`top_k` keeps other tokens"):
+        samples.weights(target=rescore(tiny_llama(seed=1), samples, ids))
 
 
 def test_the_arguments_of_sample_can_be_reused_but_not_forgotten():

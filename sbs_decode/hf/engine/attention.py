@@ -67,11 +67,12 @@ def pool_mask(mask: Tensor, query_heads: int, key_heads: int, groups: RowGroups)
     return _pool(mask.expand(len(groups.inputs), -1, query_heads // key_heads, -1), groups)
 
 
-def additive(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """The sum of a boolean or additive mask and a position bias."""
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
-    return bias if mask is None else mask if bias is None else mask + bias
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return (
+        torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
+        if mask.dtype == torch.bool
+        else mask
+    )
 
 
 def placeholder(like: Tensor, *shape: int) -> Tensor:
@@ -94,7 +95,7 @@ def _weights(scores: Tensor, mask: Tensor | None, query: Tensor, options: dict[s
 
 
 def _by_key_head(mask: Tensor, key_heads: int) -> Tensor:
-    return mask if mask.shape[1] == 1 else mask.reshape(len(mask), key_heads, -1, mask.shape[-1])
+    return mask if mask.shape[1] in (1, key_heads) else mask.reshape(len(mask), key_heads, -1, mask.shape[-1])
 
 
 def _pool(rows: Tensor, groups: RowGroups) -> Tensor:

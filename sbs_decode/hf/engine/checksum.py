@@ -17,11 +17,11 @@ def weight_checksums(model: nn.Module) -> Checksums:
     by_device = defaultdict(list)
     checksums: Checksums = {}
     for weight in model.parameters():
-        if type(weight) is nn.Parameter and not weight.is_meta:  # not quantised, sharded or offloaded
+        if not weight.is_meta and not hasattr(weight, "__tensor_flatten__"):  # offloaded, sharded or wrapped
             by_device[weight.device].append(weight)
             checksums[weight] = b""
     for weights in by_device.values():
-        sums = [_lane_sums(weight.detach()) for weight in weights]
+        sums = [_lane_sums(weight.data) for weight in weights]
         on_host = torch.cat(sums).cpu().split([*map(len, sums)])  # one wait per device
         checksums.update(
             zip(weights, (hashlib.sha256(each.numpy().data).digest() for each in on_host), strict=True)

@@ -1,7 +1,7 @@
 """Linear layers through oneDNN, which on a CPU is up to four times as fast as the default on few rows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.checksum import Checksums, weight_checksums
-
-Module = TypeVar("Module", bound=nn.Module)
 
 # Below this many weights, oneDNN's cost per call outweighs its speed.
 _MIN_WEIGHTS = 2**16
@@ -31,19 +29,12 @@ class _Packed(NamedTuple):
 _packed: WeakKeyDictionary[nn.Module, _Packed] = WeakKeyDictionary()
 
 
-def optimize(model: Module) -> Module:
-    """Keep a second copy of the model's linear weights, laid out for fast decoding, and return the model.
-
-    The model itself is unchanged, and can still be trained, saved and moved. Each search checks the
-    copies against the weights and renews those that differ. Only layers on an x86 CPU are copied;
-    elsewhere this
-    does nothing.
-    """
+def pack_weights(model: nn.Module) -> None:
+    """Keep a copy of each suitable layer's weight in oneDNN's own layout."""
     checksums = weight_checksums(model)
     for module in model.modules():
         if FastLinear.suits(module):
             _pack(module, checksums)
-    return model
 
 
 def use_fast_layers(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:

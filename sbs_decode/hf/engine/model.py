@@ -11,19 +11,35 @@ from transformers import EosTokenCriteria, MaxLengthCriteria, TemperatureLogitsW
 
 from sbs_decode.core.devices import float64_device
 from sbs_decode.core.engine import Engine
-from sbs_decode.core.layouts import FixedRows, PackedRows, Prefix, Prefixes
+from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.layouts import Prefix, Prefixes
+from sbs_decode.core.step import Policy, Step
+from sbs_decode.core.vocabulary import Predictions
+from sbs_decode.hf.engine.buffers import BucketedBuffers, Buffers, ReusedBuffers
+from sbs_decode.hf.engine.fixed_rows import FixedRows
+from sbs_decode.hf.engine.optimizing import graph_buffers
 from sbs_decode.hf.engine.padding import is_misled_by_padding
 from sbs_decode.hf.engine.prefill import Prefill
 from sbs_decode.hf.engine.rows import RowDecoder
 from sbs_decode.hf.engine.tree import TreeDecoder, can_use_tree, is_tree_faster
 from sbs_decode.hf.engine.unpadded import UnpaddedDecoders
-from sbs_decode.hf.generate.callbacks import RowWise, adapt
+from sbs_decode.hf.generate.callbacks import adapt
 from sbs_decode.hf.generate.request import Request
+from sbs_decode.hf.generate.stock_processors import reads_no_tokens
 from sbs_decode.hf.limits import hard_position_limit, past_the_limit, position_limit
 
 Use = Literal["beam", "fixed beam", "any depths"]
 """How an engine will be searched. A "fixed beam" never waits for the device, so an accelerator runs all
 its slots in place of counting the active ones. "any depths" means through `logits_after`."""
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    """Whether the search's own state would be on one."""
+    return float64_device(device).type != "cpu"
+
+
+def _has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 class ModelEngine(Engine):
@@ -35,35 +51,47 @@ class ModelEngine(Engine):
         """Read the prompts, and choose the decoder and layout for `repeats` beams of width k per input."""
         self.request = request
         self.batch_size, self.max_length = len(request.prompts), request.max_new_tokens
-        self._adapt_callbacks(k)
         self._hard_limit = hard_position_limit(request.model)
-        # Only callbacks that treat each row alone can be shown finished rows.
-        may_fix_rows = (
-            use == "fixed beam"
-            and repeats == 1
-            and all(isinstance(each, RowWise) for each in self._processors + self._criteria)
-        )
-        may_fix_rows &= (
-            self._hard_limit is None or request.prompt_length + self.max_length - 1 <= self._hard_limit
-        )
+        self._adapt_callbacks(k)
 
-        def decoder_for(request: Request, may_fix_rows: bool = False) -> TreeDecoder | RowDecoder:
-            prefill = Prefill(request)
+        def decoder_for(prefill: Prefill, buffers: Buffers | None = None) -> TreeDecoder | RowDecoder:
             if can_use_tree(prefill) and (use == "any depths" or is_tree_faster(prefill, k * repeats)):
-                return TreeDecoder(
-                    prefill, may_fix_rows and float64_device(prefill.logits.device).type != "cpu"
-                )
+                return TreeDecoder(prefill, k * repeats, buffers)
             return RowDecoder(prefill)
 
+        buffers = None
         with self._within_positions(range(self.batch_size), 0):
-            is_apart = is_misled_by_padding(request)
-            self.decoder = (
-                UnpaddedDecoders(request, decoder_for) if is_apart else decoder_for(request, may_fix_rows)
-            )
+            if is_misled_by_padding(request):
+                self.decoder = UnpaddedDecoders(request, lambda part: decoder_for(Prefill(part)))
+            else:
+                prefill = Prefill(request)
+                self.vocab_size = prefill.logits.shape[1]
+                if use == "fixed beam" and repeats == 1 and self._can_fix_rows(prefill.logits.device):
+                    buffers = self._graph_buffers(prefill.logits.device) or BucketedBuffers()
+                self.decoder = decoder_for(prefill, buffers)
         self.device = float64_device(self.decoder.device)
-        is_static = isinstance(self.decoder, TreeDecoder) and self.decoder.tree.is_static
-        self.layout_type = FixedRows if is_static else PackedRows
+
+        self._fixed_rows = None
+        if buffers is not None and isinstance(self.decoder, TreeDecoder):
+            is_compiled = isinstance(buffers, ReusedBuffers)
+            self._fixed_rows = FixedRows(
+                self.decoder, self._stock_processors, self._eos_tokens, self.temperature, is_compiled
+            )
+        self.steps_per_check = (self._fixed_rows or Engine).steps_per_check
         return self
+
+    def start(self, searches: int, k: int) -> None:
+        if self._fixed_rows:
+            self._fixed_rows.start(searches, k)
+        else:
+            super().start(searches, k)
+
+    def run(self, policy: Policy, beam: Nodes) -> tuple[Step, Predictions]:
+        return self._fixed_rows.run(policy, beam) if self._fixed_rows else super().run(policy, beam)
+
+    @property
+    def active(self) -> Tensor:
+        return self._fixed_rows.active if self._fixed_rows else super().active
 
     def logits(self, prefixes: Prefixes) -> Tensor:
         with self._within_positions(prefixes.inputs, prefixes.tokens.shape[1]):
@@ -93,6 +121,25 @@ class ModelEngine(Engine):
             verdicts += [stops(input_ids, None, inputs).to(last.device) for stops in self._criteria]
         return functools.reduce(torch.logical_or, verdicts) if verdicts else last < 0
 
+    def _can_fix_rows(self, device: torch.device) -> bool:
+        """Finished rows run on, so nothing may read their tokens, nor may their positions run out."""
+        return (
+            _is_accelerator(device)
+            and not self._criteria
+            and all(map(reads_no_tokens, self._stock_processors))
+            and self._fits(self._hard_limit)
+        )
+
+    def _graph_buffers(self, device: torch.device) -> ReusedBuffers | None:
+        # Past its stated limit a model may rebuild its table of positions, which a graph cannot.
+        can_compile = _has_graphs(device) and self._fits(position_limit(self.request.model))
+        return (
+            graph_buffers(self.request.model) if can_compile and not self.request.adapters.per_input else None
+        )
+
+    def _fits(self, positions: int | None) -> bool:
+        return positions is None or self.request.prompt_length + self.max_length - 1 <= positions
+
     def _adapt_callbacks(self, k: int) -> None:
         processors, criteria = list(self.request.processors), self.request.criteria
         # The search applies the temperature, EOS and the length limit itself, without reading whole rows.
@@ -102,6 +149,7 @@ class ModelEngine(Engine):
         at_eos = [each for each in criteria if type(each) is EosTokenCriteria]
         self._eos_tokens = [token for each in at_eos for token in each.eos_token_id.flatten().tolist()]
         others = [each for each in criteria if type(each) not in (EosTokenCriteria, MaxLengthCriteria)]
+        self._stock_processors = processors
         self._processors = [adapt(processor, self.request, k) for processor in processors]
         self._criteria = [adapt(criterion, self.request, k) for criterion in others]
 

@@ -124,7 +124,9 @@ def attend_to_parts(
         vars(each)["parts"] for each in (key, value)
     )
     shared, groups = KeysAndValues(shared_keys, shared_values), reordering.groups
-    mask = additive(mask, options.get("position_bias"), query.dtype)
+    mask = None if mask is None else additive(mask, query.dtype)
+    if (bias := options.get("position_bias")) is not None:
+        mask = bias if mask is None else mask + bias
     if own_keys.shape[2]:
         return attend_shared_and_own(
             query, shared, KeysAndValues(own_keys, own_values), mask, groups, options

@@ -90,14 +90,23 @@ class RowDecoder:
         )
 
 
-def features_by_row(prefill: Prefill, name: str, inputs: Tensor, is_unread: bool) -> Any:
-    """An argument with one row per input, or an encoder's outputs, for rows that belong to `inputs`."""
+def features_by_row(
+    prefill: Prefill, name: str, inputs: Tensor, is_unread: bool, length: int | None = None
+) -> Any:
+    """An argument with one row per input, or an encoder's outputs, for rows that belong to `inputs`.
+
+    Features that no step reads become placeholders, of their own length or the one given.
+    """
 
     def mapped(each: Any) -> Any:
         if not torch.is_tensor(each) or each.shape[:1] != (prefill.batch_size,):
             return each
         if is_unread and each.is_floating_point():
-            return placeholder(each, len(inputs), *each.shape[1:])
+            return (
+                placeholder(each, len(inputs), *each.shape[1:])
+                if length is None
+                else placeholder(each, len(inputs), length, *each.shape[2:])
+            )
         return each.index_select(0, inputs.to(each.device))
 
     value = prefill.kwargs[name]

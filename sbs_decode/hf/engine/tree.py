@@ -1,20 +1,19 @@
 """Decoding with tree attention: one cache per input, on which all of its prefixes are queries."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sbs_decode.core.layouts import Prefix, Prefixes
 from sbs_decode.hf import compat
-from sbs_decode.hf.engine.groups import FullGrid
+from sbs_decode.hf.engine.buffers import Buffers
 from sbs_decode.hf.engine.padding import rescales_positions
 from sbs_decode.hf.engine.prefill import Prefill, cache_parts
 from sbs_decode.hf.engine.rows import features_by_row
-from sbs_decode.hf.engine.tree_cache import TreeCache, bucket
+from sbs_decode.hf.engine.tree_cache import TreeCache
 from sbs_decode.hf.generate.settings import compute_dtype
 
 _MAX_ROWS_ON_CPU = 32
@@ -69,24 +68,18 @@ def is_tree_faster(prefill: Prefill, rows_per_input: int) -> bool:
 
 
 class TreeDecoder:
-    """Gives the raw next-token logits of prefixes. Empty prefixes start it again from the prefill.
+    """Gives the raw next-token logits of prefixes. Empty prefixes start it again from the prefill."""
 
-    With `is_static` it must be given every slot of a beam, and it never waits for the device between the
-    few times that its cache grows.
-    """
+    _paths: Tensor
+    _entries: dict[Prefix, list[int]]
+    """For `logits_after`, the path of each prefix seen so far, after its prompt."""
 
-    def __init__(self, prefill: Prefill, is_static: bool = False) -> None:
+    def __init__(self, prefill: Prefill, rows_per_input: int, buffers: Buffers | None = None) -> None:
         self.prefill, self.model, self.device = prefill, prefill.model, prefill.logits.device
-        self.tree = TreeCache(prefill, is_static)
+        self.tree = TreeCache(prefill, buffers or Buffers(), rows_per_input)
         self._has_relative_positions = any(read.has_bias for read in prefill.reads.values())
-        self._can_mix_depths: bool | None = None  # known after one pass
-        self._positions = prefill.kwargs.get("position_ids")
-        if self._positions is not None:  # of each input's first new token, less its place in a path
-            self._positions = (
-                self._positions[:, -1].to(self.device).expand(prefill.batch_size) - self.tree.prompt_length
-            )
-        self._paths = self.tree.prompt_paths
-        self._entries: dict[Prefix, list[int]] = {}
+        self._can_mix_depths = False  # one pass shows whether it can
+        self._restart()
 
     def __call__(self, prefixes: Prefixes) -> Tensor:
         """One step of a beam."""
@@ -95,19 +88,15 @@ class TreeDecoder:
             self._restart()
             return self.prefill.logits.clone()
 
-        inputs, parents = prefixes.inputs.to(self.device), prefixes.parents.to(self.device)
-        if not tree.is_static:
-            self._groups = tree.group(inputs)
-        elif depth == 1:
-            self._groups = FullGrid(tree.batch_size, len(inputs) // tree.batch_size, self.device)
-        length = tree.prompt_length + depth - 1
-        paths = tree.compact(self._groups, self._paths.index_select(0, parents), depth)
-        if length == paths.shape[1]:
-            paths = F.pad(paths, (0, (bucket(length + 1) if tree.is_static else length + 16) - length))
-        paths[:, length] = tree.allocate(self._groups)
-        self._paths = paths
-        tree.aim(paths, length)
-        return self._forward(prefixes.tokens[:, -1:].to(self.device), inputs, length)
+        tokens, inputs, parents = (each.to(self.device) for each in (prefixes.tokens[:, -1:], *prefixes[1:]))
+        groups = tree.group(inputs)
+        paths = tree.compact(groups, self._paths.index_select(0, parents), depth)
+        entries = groups.columns + tree.reserve(groups)
+        self._paths = torch.cat([paths, entries[:, None]], 1)
+        with self.routed():
+            return self.forward(
+                tokens.contiguous(), self.arguments_for(inputs), entries, self._paths, paths.shape[1]
+            )
 
     def logits_after(self, prefixes: Sequence[Prefix]) -> Tensor:
         """`[N, V]` for prefixes of any lengths. Tokens that an earlier call has seen are not run again."""
@@ -120,57 +109,78 @@ class TreeDecoder:
                 wanted.add((index, tokens))
 
         logits: dict[Prefix, Tensor] = {(index, ()): row for index, row in enumerate(self.prefill.logits)}
-        levels = [
-            [*level]
-            for _, level in groupby(
-                sorted(wanted, key=lambda each: (len(each[1]), each)), lambda each: len(each[1])
-            )
-        ]
-        while levels:
-            count = len(levels) if self._can_mix_depths else 1
-            rows, levels = [prefix for level in levels[:count] for prefix in level], levels[count:]
+        waiting = sorted(wanted, key=lambda prefix: (len(prefix[1]), prefix))
+        while waiting:
+            rows = [each for each in waiting if self._can_mix_depths or len(each[1]) == len(waiting[0][1])]
             logits.update(zip(rows, self._expand(rows), strict=True))
+            waiting = waiting[len(rows) :]
         return torch.stack([logits[prefix] for prefix in prefixes])
+
+    def arguments_for(self, inputs: Tensor) -> dict[str, Any]:
+        """The model's arguments for rows of these inputs, with the position that their paths start from."""
+        prefill, tree = self.prefill, self.tree
+        prefill.request.adapters.follow(inputs)
+        arguments = {tree.name: tree.cache, "use_cache": True, "return_dict": True}
+        if (positions := prefill.kwargs.get("position_ids")) is not None:
+            last = positions[:, -1:].to(self.device).expand(tree.batch_size, 1)
+            arguments["position_ids"] = last[inputs] - tree.prompt_length
+        if prefill.kwargs.get("encoder_outputs") is not None:
+            arguments["encoder_outputs"] = features_by_row(
+                prefill, "encoder_outputs", inputs, is_unread=True, length=1
+            )
+        return arguments
+
+    def routed(self) -> AbstractContextManager[None]:
+        return self.prefill.router(self.tree.route, needs_masks=False)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        arguments: dict[str, Any],
+        entries: Tensor,
+        paths: Tensor,
+        length: int | Tensor,
+        shortfalls: Tensor | None = None,
+    ) -> Tensor:
+        """The `routed` pass over one token `[N, 1]` per row, with the other fields of `Queries`."""
+        queries = self.tree.queries
+        queries.places = entries.add(queries.groups.inputs, alpha=self.tree.capacity)
+        queries.paths, queries.length, queries.shortfalls, queries.masks = paths, length, shortfalls, {}
+        # The model hands a 4D mask on as it is, and the route has its own.
+        side = "decoder_" if self.model.config.is_encoder_decoder else ""
+        arguments = arguments | {
+            f"{side}input_ids": tokens,
+            f"{side}attention_mask": self.tree.layers[0].keys,
+        }
+        if "position_ids" in arguments:
+            arguments["position_ids"] = arguments["position_ids"] + (
+                length if shortfalls is None else length - shortfalls[:, None]
+            )
+        logits = self.model(**arguments).logits[:, -1]
+        queries.masks = {}
+        return logits
 
     def _restart(self) -> None:
         self.tree.clear()
-        self._paths, self._entries = self.tree.prompt_paths, {}
+        self._paths = self.tree.prompt_paths
+        self._entries = {}
 
     def _expand(self, rows: list[Prefix]) -> Tensor:
-        """One pass over the last token of each prefix. A prefix must come after any of its ancestors."""
+        """One pass over the last token of each prefix. They come shortest first."""
         tree, longest = self.tree, len(rows[-1][1])
-        inputs, tokens, depths = (
-            torch.tensor([(index, ids[-1], len(ids)) for index, ids in rows]).to(self.device).T
-        )
+        fields = torch.tensor([(index, ids[-1], longest - len(ids)) for index, ids in rows])
+        inputs, tokens, shortfalls = fields.T.contiguous().to(self.device)
         groups = tree.group(inputs)
         tree.make_room(groups)
-        for (index, ids), entry in zip(rows, tree.allocate(groups).tolist(), strict=True):
+        entries = groups.columns + tree.reserve(groups)
+        for (index, ids), entry in zip(rows, entries.tolist(), strict=True):
             self._entries[index, ids] = [*self._entries[index, ids[:-1]], entry]
-        own = torch.tensor([self._entries[row] + [0] * (longest - len(row[1])) for row in rows]).to(
-            self.device
-        )
-        tree.aim(
-            torch.cat([tree.prompt_paths[inputs], own], 1), tree.prompt_length + longest - 1, longest - depths
-        )
-        return self._forward(tokens[:, None], inputs, tree.prompt_length + depths - 1)
-
-    def _forward(self, tokens: Tensor, inputs: Tensor, places: int | Tensor) -> Tensor:
-        """The model's pass over one token `[N, 1]` per row, which stands at `places` in its path."""
-        prefill, tree = self.prefill, self.tree
-        # The model hands a 4D mask on as it is, and the route has its own.
-        side = "decoder_" if self.model.config.is_encoder_decoder else ""
-        arguments: dict[str, Any] = {
-            f"{side}input_ids": tokens.contiguous(),
-            f"{side}attention_mask": tree.placeholder,
-        }
-        arguments |= {tree.name: tree.cache, "use_cache": True, "return_dict": True}
-        if self._positions is not None:
-            arguments["position_ids"] = (self._positions[inputs] + places)[:, None]
-        if prefill.kwargs.get("encoder_outputs") is not None:
-            arguments["encoder_outputs"] = features_by_row(prefill, "encoder_outputs", inputs, is_unread=True)
-        prefill.request.adapters.follow(inputs)
-        with prefill.router(tree.route, needs_masks=False):
-            logits = self.model(**arguments).logits[:, -1]
+        own = torch.tensor([self._entries[row] + [0] * (longest - len(row[1])) for row in rows])
+        paths = torch.cat([tree.prompt_paths[inputs], own.to(self.device)], 1)
+        with self.routed():
+            logits = self.forward(
+                tokens[:, None], self.arguments_for(inputs), entries, paths, paths.shape[1] - 1, shortfalls
+            )
         # A model that asks for the cache's length puts all rows there, unless its positions are relative.
-        self._can_mix_depths = self._has_relative_positions or not tree.was_asked_for_length
+        self._can_mix_depths = self._has_relative_positions or not tree.queries.was_asked_for_length
         return logits

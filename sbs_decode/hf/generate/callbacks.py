@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -63,16 +62,6 @@ _STATEFUL = (
 )
 
 
-@dataclass(frozen=True)
-class RowWise:
-    """A callback whose result for a row depends on that row alone, so that it can be shown any rows."""
-
-    callback: Any
-
-    def __call__(self, ids: Tensor, scores: Tensor | None, inputs: Tensor) -> Tensor:
-        return self.callback(ids, scores)
-
-
 def adapt(callback: Any, request: Request, k: int) -> Callback:
     """Make a processor or criterion callable on any set of rows, or refuse it by name."""
     kind = type(callback)
@@ -80,7 +69,7 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
     if isinstance(callback, _STATEFUL):
         raise _refusal(callback)
     if stock_name in _ROW_WISE:
-        return RowWise(callback)
+        return lambda ids, scores, inputs: callback(ids, scores)
     if stock_name in _READ_PROMPT and (process := _without_padding(callback, request)):
         return process
     if stock_name in _READ_SOURCE and (setting := request.settings.get(_READ_SOURCE[stock_name])):
@@ -97,7 +86,7 @@ def _without_padding(processor: Any, request: Request) -> Callback | None:
             return None
         processor = type(processor)(processor.penalty)
     elif ignored or not any(request.padding):
-        return RowWise(processor)
+        return lambda ids, scores, inputs: processor(ids, scores)
     return _per_input([processor] * len(request.prompts), request)
 
 

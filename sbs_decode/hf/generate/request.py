@@ -67,12 +67,7 @@ class Request:
     @property
     def pad_token_id(self) -> int:
         """As in `generate`, the first EOS stands in for a missing pad token."""
-        given = (
-            torch.as_tensor(ids)
-            for ids in (self.config.pad_token_id, self.config.eos_token_id)
-            if ids is not None
-        )
-        return next((int(ids.flatten()[0]) for ids in given if ids.numel()), 0)
+        return _first_token(self.config.pad_token_id, self.config.eos_token_id)
 
     @property
     def prompt_mask(self) -> Tensor | None:
@@ -132,7 +127,9 @@ class DecodingLoop:
             _fit_into_positions(request)
         self.result = self.job(request)
 
-        ended = F.pad(input_ids, (0, 1), value=request.pad_token_id)
+        ended = F.pad(
+            input_ids, (0, 1), value=_first_token(generation_config.eos_token_id, request.pad_token_id)
+        )
         self.output = GenerateDecoderOnlyOutput(ended) if generation_config.return_dict_in_generate else ended  # type: ignore[arg-type]
         return self.output
 
@@ -179,6 +176,12 @@ def _prepare_arguments(model: Any, arguments: dict[str, Any], loop: DecodingLoop
         if quirks(model).loops_over_audio(model)
         else prepared
     )
+
+
+def _first_token(*choices: Any) -> int:
+    """The first token of the first choice that has one, or 0."""
+    given = (torch.as_tensor(tokens).flatten() for tokens in choices if tokens is not None)
+    return next((int(tokens[0]) for tokens in given if len(tokens)), 0)
 
 
 def _fit_into_positions(request: Request) -> None:

@@ -92,6 +92,36 @@ def test_wide_layers_take_the_fast_path():
     assert classes == {linear.FastLinear}
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bamba", "xlm", "t5", "marian", "fsmt"])
+def test_rescore_its_gradient_and_extend(model_type):
+    model = tiny_model(model_type, **SEQ2SEQ if model_type in ("t5", "marian", "fsmt") else {})
+    prompts = random_prompts(2, 5)
+    inputs = padded_batch(model, prompts)
+    samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=5)
+    plain_total = None if model_type in ("xlm", "fsmt") else lambda: checks.plain_text_total(model, prompts, samples)
+    checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
+    checks.assert_extends(model, inputs, samples)
+
+
+@pytest.mark.parametrize(("model_type", "rope_type"), [("phi3", "longrope"), ("llama", "longrope"), ("llama", "dynamic")])
+def test_rescore_follows_rotary_frequencies_that_change_on_the_way(model_type, rope_type):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 8}
+    rope = {"rope_type": rope_type, "rope_theta": 1e4, "factor": 4.0} | (factors if rope_type == "longrope" else {})
+    limit = "original_max_position_embeddings" if model_type == "phi3" else "max_position_embeddings"
+    model = tiny_model(model_type, rope_parameters=rope, **{limit: 8})
+    inputs = padded_batch(model, random_prompts(6, 4))
+    samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=6, min_new_tokens=6)
+    checks.assert_rescore_and_gradient(model, inputs, samples)
+    checks.assert_extends(model, inputs, samples, min_new_tokens=6)
+
+
+def test_flex_attention_shares_a_long_prompt():
+    model, prompts = tiny_model("llama", attn_implementation="flex_attention"), random_prompts(66, 70)
+    samples = sample(model, **padded_batch(model, prompts), k=3, seed=0, max_new_tokens=4)
+    assert model.config._attn_implementation == "flex_attention"
+    assert_rescores(tiny_model("llama"), prompts, samples)
+
+
 def test_a_window_slides_past_the_whole_shared_prompt():
     model, prompts = tiny_model("mistral", sliding_window=66), random_prompts(64, 70)
     samples = sample(model, **padded_batch(model, prompts), k=3, seed=0, max_new_tokens=90, eos_token_id=None)
@@ -166,7 +196,7 @@ def test_speech_and_images_rescore(build, prepare):
     assert_plain(model, inputs, samples)
 
 
-@pytest.mark.parametrize("model_type", ["blip", "blip-2", "git", "llava"])
+@pytest.mark.parametrize("model_type", ["blip", "blip-2", "instructblip", "git", "llava", "pix2struct"])
 def test_captioners_rescore_with_the_whole_gradient_and_extend(model_type):
     model, inputs = captioner(model_type)
     samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=5, suppress_tokens=UNUSED_TOKENS)

@@ -17,7 +17,7 @@ from sbs_decode.hf.engine.groups import RowGroups
 
 
 def ours(query, shared, own, mask, inputs, **options):
-    groups, mask = RowGroups(inputs, len(shared.keys)), additive(mask, None, query.dtype)
+    groups, mask = RowGroups(inputs, len(shared.keys)), None if mask is None else additive(mask, query.dtype)
     if own.keys.shape[2]:
         return attend_shared_and_own(query, shared, own, mask, groups, options)
     pooled = None if mask is None else pool_mask(mask, query.shape[1], shared.keys.shape[1], groups)
@@ -32,7 +32,7 @@ def plain(query, keys, values, mask, softcap=None, s_aux=None):
     keys, values = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (keys, values))
     scores = query @ keys.mT / query.shape[-1] ** 0.5
     scores = scores if softcap is None else softcap * (scores / softcap).tanh()
-    terms = (scores if mask is None else scores + additive(mask, None, query.dtype)).exp()
+    terms = (scores if mask is None else scores + additive(mask, query.dtype)).exp()
     totals = terms.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.exp()[:, None, None])
     return (terms / totals @ values).transpose(1, 2)
 

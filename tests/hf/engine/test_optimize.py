@@ -6,6 +6,7 @@ import torch
 from toys import assert_rescores, drawn, padded_batch, tiny_llama
 
 from sbs_decode import optimize, sample
+from sbs_decode.hf.engine import linear
 
 PROMPTS = [[2, 3], [4, 5, 6, 7]]
 
@@ -26,6 +27,26 @@ def test_all_linear_paths_draw_the_same_sample(model):
     assert drawn(run(optimize(model))) == plain
 
 
+@pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
+@pytest.mark.parametrize("dtype", linear._DTYPES)
+def test_searches_multiply_by_packed_weights_and_pack_only_what_changed(model, dtype):
+    model, used = model.to(dtype), []
+    for layer in (model.lm_head, model.model.layers[0].mlp.up_proj):
+        layer.register_forward_hook(lambda module, *_: used.append(module.operands[0]))
+
+    def weights():
+        run(model)
+        return used[-2:]
+
+    assert not any(weight.is_mkldnn for weight in weights())
+    optimize(model)
+    inner, head = weights()
+    assert inner.is_mkldnn
+    assert head.is_mkldnn
+    model.lm_head.weight.data[3, 4] += 1
+    assert [new is old for new, old in zip(weights(), (inner, head), strict=True)] == [True, False]
+
+
 def train(model):
     model(torch.tensor([[2, 3, 4]])).logits.square().sum().backward()
     torch.optim.SGD(model.parameters(), lr=1e-3).step()
@@ -36,11 +57,16 @@ def reverse_rows_unseen(model):
     weight[:] = weight.flip(0)
 
 
+def swap_columns_unseen(model):
+    weight = model.lm_head.weight.data
+    weight[:] = weight.roll(128, 1)
+
+
 def load_other_weights(model):
     model.load_state_dict({name: 1.5 * value for name, value in model.state_dict().items()}, assign=True)
 
 
-@pytest.mark.parametrize("change", [train, reverse_rows_unseen, load_other_weights, torch.nn.Module.double])
+@pytest.mark.parametrize("change", [train, reverse_rows_unseen, swap_columns_unseen, load_other_weights, torch.nn.Module.double])
 def test_changed_weights_are_never_stale(model, change):
     run(optimize(model))
     change(model)

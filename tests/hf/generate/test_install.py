@@ -57,6 +57,11 @@ def test_importing_changes_nothing_and_installing_keeps_stock_results():
     subprocess.run([sys.executable, "-c", FRESH_PROCESS], check=True, env=environment)
 
 
+def test_no_earlier_test_has_left_it_installed():
+    with pytest.raises(ValueError, match="strategy"):
+        tiny_llama(8).generate(PROMPT, **STRATEGY, num_beams=2)
+
+
 def test_installing_twice_wraps_once(model):
     once = GenerationMixin.generate
     install()

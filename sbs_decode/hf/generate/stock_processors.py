@@ -1,0 +1,65 @@
+"""transformers' processors that read no tokens, and so can run on finished rows or inside a graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers as stock
+from torch import Tensor
+
+
+class Bias:
+    """Adds the same float32 vector to every row."""
+
+    def __init__(self, vector: Tensor) -> None:
+        self.vector = vector
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return scores + self.vector
+
+
+_OF_SCORES = (
+    stock.EpsilonLogitsWarper,
+    stock.InfNanRemoveLogitsProcessor,
+    stock.LogitNormalization,
+    stock.MinPLogitsWarper,
+    stock.SuppressTokensLogitsProcessor,
+    Bias,
+    stock.TemperatureLogitsWarper,
+    stock.TopKLogitsWarper,
+    stock.TopPLogitsWarper,
+    stock.TypicalLogitsWarper,
+)
+_OF_SEQUENCES = (stock.NoBadWordsLogitsProcessor, stock.SequenceBiasLogitsProcessor)
+# These change the scores only at some lengths of the prompt and prefix.
+_OF_LENGTH: dict[type, Callable[[Any, int], bool]] = {
+    stock.ForcedBOSTokenLogitsProcessor: lambda processor, length: length == 1,
+    stock.ForcedEOSTokenLogitsProcessor: lambda processor, length: length == processor.max_length - 1,
+    stock.MinLengthLogitsProcessor: lambda processor, length: length < processor.min_length,
+    stock.MinNewTokensLengthLogitsProcessor: lambda processor, length: (
+        length < processor.prompt_length_to_skip + processor.min_new_tokens
+    ),
+    stock.SuppressTokensAtBeginLogitsProcessor: lambda processor, length: length == processor.begin_index,
+}
+
+
+def reads_only_scores(processor: Any) -> bool:
+    if type(processor) in _OF_SEQUENCES:
+        return all(len(tokens) == 1 for tokens in processor.sequence_bias)
+    return type(processor) in _OF_SCORES
+
+
+def reads_no_tokens(processor: Any) -> bool:
+    return type(processor) in _OF_LENGTH or reads_only_scores(processor)
+
+
+def precomputed(processor: Any, logits: Tensor) -> Any:
+    """A processor that reads no tokens, as a `Bias` if it only bans or favours some of them."""
+    if type(processor) not in (*_OF_SEQUENCES, stock.SuppressTokensLogitsProcessor):
+        return processor
+    zeros = torch.zeros_like(logits[:1], dtype=torch.float32)
+    return Bias(processor(zeros[:, :1].long(), zeros))
+
+
+def acts_at(processor: Any, length: int) -> bool:
+    return type(processor) not in _OF_LENGTH or _OF_LENGTH[type(processor)](processor, length)

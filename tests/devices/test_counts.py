@@ -1,0 +1,80 @@
+"""What a step costs on an accelerator, as counts: waits for the device, kernels and shapes of attention."""
+
+from contextlib import contextmanager
+
+import pytest
+import stand_in
+import torch
+from tiny_models import random_prompts, tiny_model
+from toys import EOS, padded_batch
+from transformers import AutoModelForSeq2SeqLM
+
+from sbs_decode import sample
+from sbs_decode.hf.engine.tree_layers import Queries
+
+SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
+# With the settings that such checkpoints ship.
+MODELS = {
+    "llama": ({}, {"eos_token_id": [EOS, 2, 3]}),
+    "qwen3": ({}, {}),
+    "mistral": ({"sliding_window": 100}, {}),
+    "t5": (SEQ2SEQ, {}),
+    "marian": (SEQ2SEQ, {"bad_words_ids": [[0]], "forced_eos_token_id": EOS}),
+    "m2m_100": (SEQ2SEQ, {"forced_bos_token_id": 5}),
+}
+
+
+@contextmanager
+def counted(model_type, monkeypatch, dtype=torch.bfloat16):
+    """A model that never ends a sequence, and the machine that it runs on."""
+    options, shipped = MODELS[model_type]
+    model = tiny_model(model_type, **options)
+    model.generation_config.update(**shipped)
+    with stand_in.running() as machine:
+        model.to("acc:0", dtype)
+        never = torch.zeros(model.config.vocab_size).index_fill(0, torch.arange(4), -50).to("acc:0", dtype)
+        model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + never)
+        for module in (model, *([model.get_encoder()] if model.config.is_encoder_decoder else [])):
+            module.register_forward_pre_hook(lambda *_: setattr(machine, "is_in_model", True))
+            module.register_forward_hook(lambda *_: setattr(machine, "is_in_model", False))
+
+        def mask(*args, original=Queries.mask):  # it is built during the pass, but it is ours
+            machine.is_in_model = False
+            result = original(*args)
+            machine.is_in_model = True
+            return result
+
+        monkeypatch.setattr(Queries, "mask", mask)
+        yield model, machine
+
+
+def run(model, lengths, steps, k=8):
+    inputs = padded_batch(model, random_prompts(*lengths))
+    samples = sample(model, **inputs, k=k, seed=0, temperature=0.7, max_new_tokens=steps)
+    assert samples.lengths.cpu().eq(steps).all()
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_step_launches_few_kernels_and_seldom_waits(model_type, monkeypatch):
+    with counted(model_type, monkeypatch) as (model, machine):
+        counts = []
+        for steps in (4, 52):  # the difference leaves out what a call costs once
+            machine.kernels.clear()
+            machine.waits.clear()
+            run(model, (5, 9, 3, 9), steps)
+            counts.append(torch.tensor([len(machine.kernels), len(machine.waits)]))
+    kernels, waits = ((counts[1] - counts[0]) / 48).tolist()
+    print(
+        f"{model_type}: {kernels:.1f} kernels and {waits:.2f} waits per step, {counts[0][1]} waits per call"
+    )
+    assert 50 < kernels <= 130
+    assert 0 < waits <= 0.25
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_decoding_attends_in_a_few_shapes(model_type, monkeypatch):
+    with counted(model_type, monkeypatch) as (model, machine):
+        for longest in (5, 11, 18):
+            run(model, (longest, 3), 40, k=4)
+    prefills = 3 * (3 if model.config.is_encoder_decoder else 1)
+    assert len(machine.attention_shapes) <= prefills + 3

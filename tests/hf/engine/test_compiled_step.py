@@ -1,0 +1,114 @@
+"""The step that `optimize` compiles for CUDA, here compiled for the CPU."""
+
+import gc
+
+import pytest
+import torch
+from architecture_checks import preferring
+from tiny_models import random_prompts, tiny_model
+from toys import EOS, drawn, padded_batch
+from transformers import AutoModelForSeq2SeqLM
+
+from sbs_decode import optimize, sample
+from sbs_decode.hf.engine import fixed_rows
+from sbs_decode.hf.engine import model as engine
+
+SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
+SETTINGS = {"k": 4, "seed": 0, "max_new_tokens": 10, "temperature": 0.7}
+
+
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    """Calls `sample` as on CUDA. It lists the `graphs` compiled so far, and the inputs of their `replays`."""
+
+    def backend(graph, example_inputs):
+        run.graphs.append(graph)
+        return lambda *inputs: run.replays.append(inputs) or graph(*inputs)
+
+    def run(model, prompts, **settings):
+        with monkeypatch.context() as patch, preferring("tree"):
+            patch.setattr(engine, "_is_accelerator", lambda device: True)
+            patch.setattr(engine, "_has_graphs", lambda device: True)
+            return sample(model, **padded_batch(model, prompts), **SETTINGS | settings)
+
+    run.graphs, run.replays = [], []
+    monkeypatch.setattr(fixed_rows, "COMPILE_OPTIONS", {"backend": backend})
+    yield run
+    fixed_rows._compiled_step.cache_clear()
+    torch.compiler.reset()
+
+
+def assert_same_as_plain(samples, model, prompts, **settings):
+    expected = sample(model, **padded_batch(model, prompts), **SETTINGS | settings)
+    assert drawn(samples) == drawn(expected)
+    for name in ("log_probs", "gumbels", "threshold", "log_unsampled_mass", "token_entropies", "truncated"):
+        torch.testing.assert_close(samples[name], expected[name], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "settings"),
+    [
+        ("llama", {}, {"top_k": 20, "top_p": 0.9, "eos_token_id": [EOS, 7, 8]}),
+        ("t5", SEQ2SEQ, {}),
+        ("marian", SEQ2SEQ, {"bad_words_ids": [[5]], "forced_eos_token_id": EOS}),
+        ("m2m_100", SEQ2SEQ, {"forced_bos_token_id": 5}),
+    ],
+)
+def test_the_step_is_one_graph_that_serves_a_whole_bucket(model_type, options, settings, as_on_cuda):
+    model = optimize(tiny_model(model_type, **options))
+    for seed, lengths in enumerate([(2, 5), (19, 7), (4, 4)]):
+        prompts, calls = random_prompts(*lengths), len(as_on_cuda.replays)
+        samples = as_on_cuda(model, prompts, seed=seed, **settings)
+        assert_same_as_plain(samples, model, prompts, seed=seed, **settings)
+        assert len(as_on_cuda.replays) - calls >= samples.lengths.max() - 2
+    [graph] = as_on_cuda.graphs
+    operations = " ".join(str(node.target) for node in graph.graph.nodes)
+    assert "scaled_dot_product_attention" in operations
+    assert "topk" in operations
+
+
+def test_each_replay_writes_into_the_same_memory(as_on_cuda):
+    """A CUDA graph holds the addresses of the cache."""
+    model, addresses = optimize(tiny_model("t5", **SEQ2SEQ)), []
+    as_on_cuda(model, random_prompts(3, 3))
+    gc.collect()  # the compiler's leftovers hold that call's cache
+    for lengths in [(2, 5), (9, 3)]:
+        as_on_cuda(model, random_prompts(*lengths))
+        buffers = [each for each in as_on_cuda.replays[-1] if each.ndim == 4 and each.numel() > 100]
+        addresses.append([each.data_ptr() for each in buffers])
+    assert len(addresses[0]) >= 8
+    assert addresses[0] == addresses[1]
+
+
+def test_changed_weights_need_no_new_graph(as_on_cuda):
+    model, prompts = optimize(tiny_model("llama")), random_prompts(3, 4)
+    as_on_cuda(model, prompts)
+    model.lm_head.weight.data.mul_(2)
+    assert_same_as_plain(as_on_cuda(model, prompts), model, prompts)
+    assert len(as_on_cuda.graphs) == 1
+
+
+def test_a_long_search_compacts_its_cache_between_replays(as_on_cuda):
+    model, prompts = optimize(tiny_model("llama", max_position_embeddings=512)), random_prompts(3)
+    settings = {"max_new_tokens": 300, "eos_token_id": None, "temperature": 0.05}
+    assert_same_as_plain(as_on_cuda(model, prompts, **settings), model, prompts, **settings)
+    assert len(as_on_cuda.graphs) <= 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"logits_processor": [lambda ids, scores: scores * 2]},
+        {"stopping_criteria": [lambda ids, _: ids[:, -1] == 3]},
+    ],
+)
+def test_a_python_callback_takes_the_uncompiled_path(settings, as_on_cuda):
+    model, prompts = optimize(tiny_model("llama")), random_prompts(3, 4)
+    assert_same_as_plain(as_on_cuda(model, prompts, **settings), model, prompts, **settings)
+    assert not as_on_cuda.graphs
+
+
+def test_nothing_is_compiled_without_optimize(as_on_cuda):
+    model, prompts = tiny_model("llama"), random_prompts(3, 4)
+    assert_same_as_plain(as_on_cuda(model, prompts), model, prompts)
+    assert not as_on_cuda.graphs

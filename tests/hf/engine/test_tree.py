@@ -1,0 +1,153 @@
+"""Tree attention, and the engine that chooses it."""
+
+import gc
+import weakref
+
+import architecture_checks as checks
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import random_prompts, tiny_model
+from toys import assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
+from transformers import AutoModelForSeq2SeqLM, DynamicCache
+
+from sbs_decode import sample
+from sbs_decode.core.noise import root_keys
+from sbs_decode.hf.engine.buffers import Buffers
+from sbs_decode.hf.engine.model import ModelEngine
+from sbs_decode.hf.generate.request import with_request
+from sbs_decode.strategies.stochastic_beam import traced_search
+
+SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "decoder"),
+    [
+        ("llama", {}, "TreeDecoder"),
+        ("gpt2", {}, "TreeDecoder"),
+        ("gpt_oss", {"sliding_window": 8}, "TreeDecoder"),
+        ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 1.0}, "TreeDecoder"),
+        ("t5", SEQ2SEQ, "TreeDecoder"),
+        ("marian", SEQ2SEQ, "TreeDecoder"),
+        ("m2m_100", SEQ2SEQ, "TreeDecoder"),
+        ("mistral", {}, "RowDecoder"),  # its window has dropped part of the prompt
+        ("bloom", {}, "RowDecoder"),
+        ("deepseek_v3", {}, "RowDecoder"),
+        ("jamba", {}, "RowDecoder"),
+        ("bart", {}, "UnpaddedDecoders"),
+    ],
+)
+def test_each_decoder_scores_prefixes_of_any_lengths(model_type, options, decoder):
+    model, prompts = tiny_model(model_type, **options), random_prompts(2, 6, 4)
+    inputs = padded_batch(model, prompts)
+    with checks.preferring("tree"):
+        assert checks.decoder_of(model, inputs) == decoder
+        samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=6)
+        assert_rescores(model, prompts, samples, tolerance=checks.TOLERANCE)
+        checks.assert_any_depths_agree(model, inputs, samples)
+
+
+@pytest.mark.parametrize("build", [tiny_llama, tiny_t5])
+def test_one_pass_serves_all_depths_and_nothing_runs_twice(build):
+    model, rows = build(9), []
+    model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+
+    def expand(engine):
+        engine.logits_after([(0, (3,))])
+        engine.logits_after([(0, (3, 4, 5)), (1, (6,)), (0, (7, 8))])
+        engine.logits_after([(0, (3, 4, 5, 6)), (0, (3, 2))])
+        return rows[1:]
+
+    with checks.preferring("tree"):
+        assert checks.on_engine(model, padded_batch(model, [[2, 3], [4]]), expand) == [1, 5, 2]
+
+
+@settings(max_examples=15)
+@given(
+    build=st.sampled_from([tiny_llama, tiny_t5]),
+    k=st.integers(1, 9),
+    repeats=st.integers(1, 2),
+    temperature=st.sampled_from([0.2, 1.0]),
+    seed=st.integers(0, 99),
+)
+def test_it_equals_rows_while_inputs_end_and_the_cache_is_compacted(build, k, repeats, temperature, seed):
+    model = build(12, seed).double()
+    arguments = padded_batch(model, [[2, 3, 4], [5], [6, 7], [8, 9, 10, 11]])
+    arguments |= {"k": k, "repeats": repeats, "temperature": temperature, "seed": seed, "max_new_tokens": 25}
+    with checks.preferring("rows"):
+        expected = sample(model, **arguments)
+    with checks.preferring("tree"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Buffers, "steps_ahead", 2)
+        samples = sample(model, **arguments)
+    assert drawn(samples) == drawn(expected)
+    torch.testing.assert_close(samples.log_probs, expected.log_probs, atol=1e-4, rtol=0)
+
+
+def test_a_window_that_the_callers_cache_does_not_know_keeps_the_models_own_masks():
+    model, prompts = tiny_model("mistral"), random_prompts(3)
+    with checks.preferring("tree"):
+        samples = sample(model, **padded_batch(model, prompts), past_key_values=DynamicCache(), k=3, max_new_tokens=8)
+    assert_rescores(model, prompts, samples)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "prompt_length", "k", "decoder"),
+    [
+        (torch.float32, 5, 8, "RowDecoder"),
+        (torch.float32, 100, 8, "TreeDecoder"),
+        (torch.bfloat16, 5, 8, "TreeDecoder"),
+        (torch.bfloat16, 100, 40, "RowDecoder"),
+    ],
+)
+def test_a_cpu_takes_the_tree_for_long_prompts_and_half_precision(dtype, prompt_length, k, decoder):
+    model = tiny_model("llama").to(dtype)
+    assert checks.decoder_of(model, padded_batch(model, random_prompts(prompt_length)), k=k) == decoder
+
+
+@pytest.mark.parametrize("decoder", ["tree", "rows"])
+def test_one_engine_serves_one_request_after_another(decoder):
+    engine = ModelEngine()
+    for model, prompts in [(tiny_llama(9), [[2, 3], [4]]), (tiny_t5(7), [[5, 6]])]:
+        arguments, seeds = padded_batch(model, prompts) | {"max_new_tokens": 5}, [*range(len(prompts))]
+
+        def search(request, seeds=seeds):
+            return traced_search(engine.prefill(request, 4), root_keys(seeds, len(seeds)), 4)
+
+        with checks.preferring(decoder):
+            assert drawn(with_request(model, search, arguments)) == drawn(sample(model, **arguments, k=4, seed=seeds))
+
+
+@pytest.mark.parametrize("decoder", ["tree", "rows"])
+def test_the_cache_is_freed_when_the_call_returns(decoder):
+    """A reference cycle would keep a GPU's memory until the collector happens to run."""
+    model = tiny_t5(9)
+    gc.disable()
+    try:
+        with checks.preferring(decoder):
+            held = checks.on_engine(
+                model,
+                padded_batch(model, [[2, 3]]),
+                lambda engine: [weakref.ref(engine.decoder), weakref.ref(*engine.decoder.prefill.caches.values())],
+            )
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("decoder", ["tree", "rows"])
+def test_bfloat16_is_as_close_to_float64_as_a_plain_pass(decoder):
+    model, prompts = tiny_model("llama", head_dim=64).bfloat16(), random_prompts(100)
+    for layer in model.model.layers:  # sharp attention, whose scores need their precision
+        layer.self_attn.q_proj.weight.data *= 6
+    with checks.preferring(decoder):
+        samples = sample(model, torch.tensor(prompts), k=30, seed=0, max_new_tokens=8, eos_token_id=None)
+
+    def plain(model):
+        logits = model(samples.sequences).logits[:, 99:-1].double()
+        return logits.log_softmax(-1).gather(2, samples.tokens[0, ..., None])[..., 0]
+
+    stock, exact = plain(model), plain(model.double())
+    assert samples.settings["dtype"] == "bfloat16"
+    assert (samples.token_log_probs[0] - exact).norm() < 1.2 * (stock - exact).norm()
