@@ -16,7 +16,11 @@ TOLERANCE = 1e-3
 @contextmanager
 def preferring(decoder):
     """Choose "tree" or "rows" wherever the model allows both."""
-    with mock.patch("sbs_decode.hf.engine.model.is_tree_faster", return_value=decoder == "tree"):
+
+    def is_tree_faster(*_):  # a mock would keep the caches that it is given
+        return decoder == "tree"
+
+    with mock.patch("sbs_decode.hf.engine.model.is_tree_faster", is_tree_faster):
         yield
 
 

@@ -183,6 +183,11 @@ def is_compiled(module: nn.Module) -> bool:
     return _get(module, "_compiled_call_impl") is not None or hasattr(wrapped, "_torchdynamo_orig_callable")
 
 
+def can_be_one_graph(model: Any) -> bool:
+    quantizer = getattr(model, "hf_quantizer", None)
+    return _get(model, "_can_compile_fullgraph") and (quantizer is None or quantizer.is_compileable)
+
+
 def with_static_address(buffer: Tensor) -> Tensor:
     """Let a CUDA graph write into the buffer itself, and not into a copy."""
     _get(torch._dynamo, "mark_static_address")(buffer, guard=False)
@@ -226,8 +231,15 @@ def running_generate() -> RunningGenerate | None:
     model, config, processors = _locals(stock[0], "self", "generation_config", "prepared_logits_processor")
     # Models such as BLIP-2 encode their inputs before they hand over to an inner model.
     outermost = [frame for frame in calls if frame.f_globals["__name__"].startswith("transformers.")][-1]
-    given = inspect.getargvalues(outermost)
-    arguments = {name: given.locals[name] for name in given.args} | given.locals.get(given.keywords or "", {})
+    if (caller := outermost.f_back) and caller.f_code.co_name == "decorate_context":
+        # `no_grad` still has the arguments, which the function may have replaced in its own frame.
+        function, args, kwargs = _locals(caller, "func", "args", "kwargs")
+        arguments = dict(zip(inspect.signature(function).parameters, args, strict=False)) | kwargs
+    else:
+        given = inspect.getargvalues(outermost)
+        arguments = {name: given.locals[name] for name in given.args} | given.locals.get(
+            given.keywords or "", {}
+        )
     return RunningGenerate(model, config, processors, arguments)
 
 

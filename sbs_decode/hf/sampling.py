@@ -1,5 +1,6 @@
 """`sample`: run a search on a transformers model."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -100,6 +101,12 @@ def run(
         samples = Samples.from_draw(draw, prompts, request.pad_token_id, settings | request.settings)
         if request.config.forced_eos_token_id is not None:
             samples.truncated = samples.lengths == request.max_new_tokens
+        if request.has_default_limit and samples.truncated.any():
+            warnings.warn(
+                f"some sequences were cut off at the default limit of {request.max_new_tokens} tokens: "
+                "pass `max_new_tokens` to choose another",
+                stacklevel=1,
+            )
         return replace(samples, inputs_digest=origin(digests, checksums, samples)).by_key()
 
     with borrowed(model, checksums) as decoding_model:

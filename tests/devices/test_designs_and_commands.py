@@ -5,8 +5,8 @@ import json
 import pytest
 import stand_in
 import torch
-from toys import tiny_llama, tiny_t5
 from tiny_commands import tiny_tokenizer
+from toys import tiny_llama, tiny_t5
 
 from sbs_decode import designs
 from sbs_decode.cli import main
@@ -38,9 +38,27 @@ def test_the_commands_take_the_accelerator_by_default(command, build, device, tm
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
 
     def numbers(*options):
-        assert main([command[0], "model", *command[1:], "-k", "3", "--seed", "0", "--max-new-tokens", "5", *options]) == 0
+        assert (
+            main(
+                [
+                    command[0],
+                    "model",
+                    *command[1:],
+                    "-k",
+                    "3",
+                    "--seed",
+                    "0",
+                    "--max-new-tokens",
+                    "5",
+                    *options,
+                ]
+            )
+            == 0
+        )
         records = map(json.loads, capsys.readouterr().out.splitlines())
-        return [each["bleu"]["value"] if "bleu" in each else each["samples"][2]["log_prob"] for each in records]
+        return [
+            each["bleu"]["value"] if "bleu" in each else each["samples"][2]["log_prob"] for each in records
+        ]
 
     expected = numbers("--device", "cpu")
     with torch.nn.modules.module.register_module_forward_hook(

@@ -30,6 +30,7 @@ def on_both(model_type, device, lengths=(2, 5), **options):
     """A model and its inputs on the CPU, and the same on the device."""
     options |= {"auto_class": AutoModelForSeq2SeqLM} if model_type in SEQ2SEQ else {}
     model = tiny_model(model_type, **options)
+    model.set_experts_implementation("eager")  # the others pick kernels that the CPU lacks
     return [
         (each, padded_batch(each, random_prompts(*lengths)))
         for each in (model, copy.deepcopy(model).to(device))

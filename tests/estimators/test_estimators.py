@@ -17,8 +17,8 @@ from toy_samples import (
 from toys import EOS, markov_law, random_logits
 
 from sbs_decode import Estimate
-from sbs_decode.estimators.arguments import note_uncovered
 from sbs_decode.errors import InputError
+from sbs_decode.estimators.arguments import note_uncovered
 from sbs_decode.estimators.weights import beam_search_estimate, monte_carlo_estimate
 
 LOGITS = random_logits(4)

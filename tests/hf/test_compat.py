@@ -1,4 +1,4 @@
-"""The contract with torch and transformers: every private name is still there, and used in one module only."""
+"""The contract with torch and transformers: each private name still exists, and one module uses them."""
 
 import ast
 import inspect
@@ -30,13 +30,21 @@ def names_in(path):
     defined, used = set(), set()
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         match node:
-            case ast.FunctionDef(name) | ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store()):
+            case (
+                ast.FunctionDef(name)
+                | ast.Name(name, ast.Store())
+                | ast.Attribute(ast.Name("self"), name, ast.Store())
+            ):
                 defined.add(name)
-            case ast.Attribute(_, name) | ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(str(name)), *_]):
+            case ast.Attribute(_, name) | ast.Call(
+                ast.Name("getattr" | "hasattr"), [_, ast.Constant(str(name)), *_]
+            ):
                 used.add(name)
             case ast.ImportFrom(str(module), names):
                 used.update(module.split("."), (each.name for each in names))
-    return set(filter(is_private, defined)), {name for name in used if is_private(name) or name == "currentframe"}
+    return set(filter(is_private, defined)), {
+        name for name in used if is_private(name) or name == "currentframe"
+    }
 
 
 def test_no_other_module_reaches_into_a_library():
@@ -90,7 +98,9 @@ def test_a_compiled_forward_is_recognised():
 )
 def test_a_missing_name_is_an_error_that_names_the_tested_version(owner, name, monkeypatch):
     model = tiny_llama()
-    monkeypatch.setattr(compat, "_get", lambda on, wanted, get=compat._get: get(None if wanted == name else on, wanted))
+    monkeypatch.setattr(
+        compat, "_get", lambda on, wanted, get=compat._get: get(None if wanted == name else on, wanted)
+    )
     assert hasattr(owner, name)
     with pytest.raises(IncompatibleVersionError, match=rf"lacks `{name}`.*transformers 5\.27\.1"):
         sample(model, IDS, k=2, max_new_tokens=2)

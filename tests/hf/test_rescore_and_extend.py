@@ -230,7 +230,7 @@ def test_extending_under_a_changed_callback_gives_the_right_sample_or_an_error()
         ({"top_k": 2}, {"top_k": 3}, False),
         ({"top_k": 3}, {"top_k": 2}, True),
         ({"top_k": 3}, {"temperature": 2.0}, True),
-        ({"top_k": 3}, {"repetition_penalty": 5.0}, False),
+        ({"top_k": 3}, {"sequence_bias": [[[4], 20.0]]}, False),
         ({"top_p": 0.7}, {"temperature": 2.0}, False),
         ({"top_p": 0.7}, {"temperature": 0.5}, True),
         ({"min_p": 0.3}, {"min_p": 0.1}, False),
@@ -245,7 +245,8 @@ def test_extending_under_a_changed_callback_gives_the_right_sample_or_an_error()
 def test_a_target_is_refused_just_when_it_reaches_further(drawn_with, target_with, is_covered):
     model, ids, base = tiny_llama(), torch.tensor([[2, 3]]), {"seed": 0, "max_new_tokens": 3}
     supports = [
-        set(drawn(sample(model, ids, k=500, **base | drawn_with | changes))[0]) for changes in ({}, target_with)
+        set(drawn(sample(model, ids, k=500, **base | drawn_with | changes))[0])
+        for changes in ({}, target_with)
     ]
     assert (supports[1] <= supports[0]) == is_covered
     samples = sample(model, ids, k=2, **base | drawn_with)

@@ -30,13 +30,19 @@ def test_a_loop_over_inputs_with_one_seed_draws_independent_noise(build):
 def test_an_input_keeps_its_noise_in_any_batch_and_its_copies_get_their_own():
     model = tiny_llama(9)
     together = root_gumbels(model, **padded_batch(model, [[3, 4, 5], [6], [6]]))
-    assert together[:2] == [*root_gumbels(model, input_ids=torch.tensor([[3, 4, 5]])), *root_gumbels(model, inputs=torch.tensor([[6]]))]
+    assert together[:2] == [
+        *root_gumbels(model, input_ids=torch.tensor([[3, 4, 5]])),
+        *root_gumbels(model, inputs=torch.tensor([[6]])),
+    ]
     assert len(set(together)) == 3
 
 
 def test_one_prompt_with_different_images_draws_different_noise():
     model, inputs = captioner("llava")
-    calls = [{name: value[:1] for name, value in inputs.items()} | {"pixel_values": image[None]} for image in inputs["pixel_values"]]
+    calls = [
+        {name: value[:1] for name, value in inputs.items()} | {"pixel_values": image[None]}
+        for image in inputs["pixel_values"]
+    ]
     assert root_gumbels(model, **calls[0]) != root_gumbels(model, **calls[1])
 
 
@@ -52,7 +58,9 @@ def test_the_logits_processor_sees_the_images_too(model_type):
 @pytest.mark.parametrize("case", RELEASED, ids=lambda case: f"{case['model']} {case['settings']}")
 def test_a_seed_per_input_draws_what_the_first_release_drew(case):
     model = {"llama": tiny_llama, "t5": tiny_t5}[case["model"]](30)
-    samples = sample(model, **padded_batch(model, [[3, 4, 5], [6]]), seed=[7, 8], max_new_tokens=5, **case["settings"])
+    samples = sample(
+        model, **padded_batch(model, [[3, 4, 5], [6]]), seed=[7, 8], max_new_tokens=5, **case["settings"]
+    )
     assert [[[*tokens] for tokens in rows[-3:]] for rows in drawn(samples)] == case["last_rows"]
     assert samples.log_probs.logsumexp(1).tolist() == pytest.approx(case["log_covered_mass"], abs=1e-4)
     if samples.threshold is not None:

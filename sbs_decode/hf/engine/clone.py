@@ -3,10 +3,11 @@
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -27,18 +28,30 @@ def borrowed(model: Any, checksums: Checksums | None = None) -> Iterator[Any]:
     the clone, so threads can share a model. Otherwise it is the model itself, for one thread at a time.
     """
     modules = list(model.modules())
-    if quirks(model).can_clone and not any(map(_is_wrapped, modules)):
-        yield _clone(modules, checksums)
-        return
-    with _locks.setdefault(model, threading.RLock()):
-        training = [module for module in modules if module.training]
-        try:
-            for module in training:
+    with ExitStack() as undo:
+        if quirks(model).can_clone and not any(map(_is_wrapped, modules)):
+            model = _clone(modules, checksums)
+        else:
+            undo.enter_context(_locks.setdefault(model, threading.RLock()))
+            for module in (module for module in modules if module.training):
+                undo.callback(setattr, module, "training", True)
                 module.training = False
-            yield model
-        finally:
-            for module in training:
-                module.training = True
+        for module in filter(has_dynamic_rope, model.modules()):
+            undo.enter_context(module.register_forward_pre_hook(_forget_longer_passes, with_kwargs=True))
+        yield model
+
+
+def has_dynamic_rope(module: nn.Module) -> bool:
+    return "dynamic" in str(vars(module).get("rope_type"))
+
+
+def _forget_longer_passes(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    """Dynamic frequencies stay at those of the longest pass so far, until a short one resets them."""
+
+    def at_start(value: Any) -> Any:
+        return torch.zeros_like(value) if torch.is_tensor(value) and not value.is_floating_point() else value
+
+    rotary.forward(*map(at_start, args), **{name: at_start(value) for name, value in kwargs.items()})
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -50,19 +63,11 @@ def _clone(modules: list[nn.Module], checksums: Checksums | None) -> nn.Module:
     clones = compat.shallow_copies(modules)
     configs: dict[int, PreTrainedConfig] = {}
 
-    def own_copy(config: PreTrainedConfig) -> PreTrainedConfig:
-        if id(config) not in configs:
-            state = vars(configs.setdefault(id(config), copy.copy(config)))
-            state.update(
-                {name: own_copy(part) for name, part in state.items() if isinstance(part, PreTrainedConfig)}
-            )
-        return configs[id(config)]
-
     for module, clone in clones.items():
         state = vars(clone)
         state["training"] = False
         if isinstance(state.get("config"), PreTrainedConfig):
-            state["config"] = own_copy(state["config"])
+            state["config"] = _own_copy(state["config"], configs)
         if "generation_config" in state:
             state["generation_config"] = copy.copy(state["generation_config"])
         if "rope_type" in state:  # LongRoPE overwrites its frequencies in place
@@ -73,6 +78,19 @@ def _clone(modules: list[nn.Module], checksums: Checksums | None) -> nn.Module:
         use_fast_layers(clones, checksums)
         pass_on_graph_buffers(clones)
     return clones[modules[0]]
+
+
+def _own_copy(config: PreTrainedConfig, copies: dict[int, PreTrainedConfig]) -> PreTrainedConfig:
+    if id(config) not in copies:
+        state = vars(copies.setdefault(id(config), copy.copy(config)))
+        state.update(
+            {
+                name: _own_copy(part, copies)
+                for name, part in state.items()
+                if isinstance(part, PreTrainedConfig)
+            }
+        )
+    return copies[id(config)]
 
 
 def _prefer_sdpa(modules: list[nn.Module], configs: list[PreTrainedConfig]) -> None:

@@ -15,7 +15,9 @@ from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.layouts import Prefix, Prefixes
 from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import Predictions
+from sbs_decode.hf import compat
 from sbs_decode.hf.engine.buffers import BucketedBuffers, Buffers, ReusedBuffers
+from sbs_decode.hf.engine.clone import has_dynamic_rope
 from sbs_decode.hf.engine.fixed_rows import FixedRows
 from sbs_decode.hf.engine.optimizing import graph_buffers
 from sbs_decode.hf.engine.padding import is_misled_by_padding
@@ -131,11 +133,14 @@ class ModelEngine(Engine):
         )
 
     def _graph_buffers(self, device: torch.device) -> ReusedBuffers | None:
-        # Past its stated limit a model may rebuild its table of positions, which a graph cannot.
-        can_compile = _has_graphs(device) and self._fits(position_limit(self.request.model))
-        return (
-            graph_buffers(self.request.model) if can_compile and not self.request.adapters.per_input else None
+        request, model = self.request, self.request.model
+        if not _has_graphs(device) or request.config.disable_compile or request.adapters.per_input:
+            return None
+        # Past its stated limit a model may rebuild its table of positions, and dynamic RoPE tests for that.
+        has_fixed_positions = self._fits(position_limit(model)) and not any(
+            map(has_dynamic_rope, model.modules())
         )
+        return graph_buffers(model) if has_fixed_positions and compat.can_be_one_graph(model) else None
 
     def _fits(self, positions: int | None) -> bool:
         return positions is None or self.request.prompt_length + self.max_length - 1 <= positions

@@ -53,6 +53,7 @@ class Request:
     adapters: Adapters
     settings: dict[str, Any]
     """The generation settings in force."""
+    has_default_limit: bool
 
     @property
     def max_new_tokens(self) -> int:
@@ -121,9 +122,10 @@ class DecodingLoop:
             inputs_tensor,
             Adapters.take_over(model, len(input_ids)),
             settings_in_force(generation_config, self.model, self.arguments, input_ids.shape[1], max_length),
+            not self.has_length_limit,
         )
         _check_padding(request)
-        if not self.has_length_limit:
+        if request.has_default_limit:
             _fit_into_positions(request)
         self.result = self.job(request)
 

@@ -98,15 +98,21 @@ def test_rescore_its_gradient_and_extend(model_type):
     prompts = random_prompts(2, 5)
     inputs = padded_batch(model, prompts)
     samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=5)
-    plain_total = None if model_type in ("xlm", "fsmt") else lambda: checks.plain_text_total(model, prompts, samples)
+    plain_total = (
+        None if model_type in ("xlm", "fsmt") else lambda: checks.plain_text_total(model, prompts, samples)
+    )
     checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
     checks.assert_extends(model, inputs, samples)
 
 
-@pytest.mark.parametrize(("model_type", "rope_type"), [("phi3", "longrope"), ("llama", "longrope"), ("llama", "dynamic")])
+@pytest.mark.parametrize(
+    ("model_type", "rope_type"), [("phi3", "longrope"), ("llama", "longrope"), ("llama", "dynamic")]
+)
 def test_rescore_follows_rotary_frequencies_that_change_on_the_way(model_type, rope_type):
     factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "original_max_position_embeddings": 8}
-    rope = {"rope_type": rope_type, "rope_theta": 1e4, "factor": 4.0} | (factors if rope_type == "longrope" else {})
+    rope = {"rope_type": rope_type, "rope_theta": 1e4, "factor": 4.0} | (
+        factors if rope_type == "longrope" else {}
+    )
     limit = "original_max_position_embeddings" if model_type == "phi3" else "max_position_embeddings"
     model = tiny_model(model_type, rope_parameters=rope, **{limit: 8})
     inputs = padded_batch(model, random_prompts(6, 4))

@@ -66,7 +66,9 @@ def load_other_weights(model):
     model.load_state_dict({name: 1.5 * value for name, value in model.state_dict().items()}, assign=True)
 
 
-@pytest.mark.parametrize("change", [train, reverse_rows_unseen, swap_columns_unseen, load_other_weights, torch.nn.Module.double])
+@pytest.mark.parametrize(
+    "change", [train, reverse_rows_unseen, swap_columns_unseen, load_other_weights, torch.nn.Module.double]
+)
 def test_changed_weights_are_never_stale(model, change):
     run(optimize(model))
     change(model)

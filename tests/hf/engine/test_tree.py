@@ -85,10 +85,13 @@ def test_it_equals_rows_while_inputs_end_and_the_cache_is_compacted(build, k, re
     torch.testing.assert_close(samples.log_probs, expected.log_probs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_window_that_the_callers_cache_does_not_know_keeps_the_models_own_masks():
     model, prompts = tiny_model("mistral"), random_prompts(3)
     with checks.preferring("tree"):
-        samples = sample(model, **padded_batch(model, prompts), past_key_values=DynamicCache(), k=3, max_new_tokens=8)
+        samples = sample(
+            model, **padded_batch(model, prompts), past_key_values=DynamicCache(), k=3, max_new_tokens=8
+        )
     assert_rescores(model, prompts, samples)
 
 
@@ -116,7 +119,9 @@ def test_one_engine_serves_one_request_after_another(decoder):
             return traced_search(engine.prefill(request, 4), root_keys(seeds, len(seeds)), 4)
 
         with checks.preferring(decoder):
-            assert drawn(with_request(model, search, arguments)) == drawn(sample(model, **arguments, k=4, seed=seeds))
+            assert drawn(with_request(model, search, arguments)) == drawn(
+                sample(model, **arguments, k=4, seed=seeds)
+            )
 
 
 @pytest.mark.parametrize("decoder", ["tree", "rows"])
@@ -129,7 +134,10 @@ def test_the_cache_is_freed_when_the_call_returns(decoder):
             held = checks.on_engine(
                 model,
                 padded_batch(model, [[2, 3]]),
-                lambda engine: [weakref.ref(engine.decoder), weakref.ref(*engine.decoder.prefill.caches.values())],
+                lambda engine: [
+                    weakref.ref(engine.decoder),
+                    weakref.ref(*engine.decoder.prefill.caches.values()),
+                ],
             )
         assert [each() for each in held] == [None, None]
     finally:

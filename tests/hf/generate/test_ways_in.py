@@ -18,22 +18,33 @@ PROMPT = torch.tensor([[3, 4]])
 STRATEGY = {"strategy": "stochastic_beam"}
 
 
-@pytest.mark.parametrize(("written", "rows"), [({}, 16), ({"num_return_sequences": 1}, 4), ({"top_k": 50}, 16)])
+@pytest.mark.parametrize(
+    ("written", "rows"), [({}, 16), ({"num_return_sequences": 1}, 4), ({"top_k": 50}, 16)]
+)
 def test_the_trainer_predicts_the_same_way_every_time(written, rows, tmp_path, monkeypatch):
     install()
     model, seen = tiny_t5(60), []
     monkeypatch.setattr(
-        "sbs_decode.hf.generate.plugin.sample", lambda *args, **kwargs: seen.append(sample(*args, **kwargs)) or seen[-1]
+        "sbs_decode.hf.generate.plugin.sample",
+        lambda *args, **kwargs: seen.append(sample(*args, **kwargs)) or seen[-1],
     )
     tokens = {"pad_token_id": 0, "eos_token_id": EOS, "decoder_start_token_id": 0}
-    config = GenerationConfig(**STRATEGY, num_beams=4, do_sample=True, temperature=0.3, max_new_tokens=5, **tokens | written)
+    config = GenerationConfig(
+        **STRATEGY, num_beams=4, do_sample=True, temperature=0.3, max_new_tokens=5, **tokens | written
+    )
     arguments = transformers.Seq2SeqTrainingArguments(
-        tmp_path, predict_with_generate=True, generation_config=config, per_device_eval_batch_size=2, use_cpu=True
+        tmp_path,
+        predict_with_generate=True,
+        generation_config=config,
+        per_device_eval_batch_size=2,
+        use_cpu=True,
     )
     trainer = transformers.Seq2SeqTrainer(model, arguments)
     data = [{"input_ids": [3 + index, 4]} for index in range(4)]
     assert [len(trainer.predict(data).predictions) for _ in range(2)] == [rows, rows]
-    assert [(each.settings["temperature"], each.settings.get("top_k")) for each in seen] == [(0.3, written.get("top_k"))] * 4
+    assert [(each.settings["temperature"], each.settings.get("top_k")) for each in seen] == [
+        (0.3, written.get("top_k"))
+    ] * 4
 
 
 def test_arguments_override_a_models_own_strategy_config():
@@ -84,7 +95,7 @@ def test_a_list_of_forced_languages_is_refused_and_the_advice_works():
 
 def test_with_no_length_limit_translations_run_to_their_end(t5_small):
     model, tokenizer = t5_small
-    text = "The committee will meet again next week to discuss the budget for the new bridge and the old harbour."
+    text = "The committee will meet again next week to discuss the budget for the bridge and the harbour."
     inputs = tokenizer(f"translate English to French: {text}", return_tensors="pt")
     samples = sample(model, **inputs, k=2, seed=0, temperature=0.3)
     assert samples.lengths.min() > 20
