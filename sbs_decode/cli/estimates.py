@@ -55,5 +55,5 @@ _HINTS = get_type_hints(Estimate)
 _TENSOR_FIELDS = {
     field.name: (*get_args(_HINTS[field.name]), _HINTS[field.name])[0]
     for field in fields(Estimate)
-    if field.name != "level"
+    if field.name not in ("level", "ends")  # only conditional estimates have `ends`
 }
