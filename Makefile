@@ -3,7 +3,7 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest lint gpu-report
 
 demo: $(VENV)/installed
 	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
@@ -17,6 +17,10 @@ test-oldest:
 	grep -vE '^(tokenizers|huggingface.hub)==' constraints.txt \
 		| sed 's/^transformers==.*/transformers==5.17.0/' > .venv-oldest/constraints.txt
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt
+
+# With the Python that is at hand, since a GPU machine has its own torch and may have no network.
+gpu-report:
+	PYTHONPATH=$(CURDIR) $(PYTHON) scripts/gpu_report.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -5,7 +5,8 @@ import multiprocessing
 import random
 import tempfile
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from statistics import mean
@@ -38,6 +39,7 @@ WORKLOADS = {
     "short-prompt": Workload(SMOLLM, 16, 1.0, 64, prompt_tokens=16),
 }
 STOCK = ("stock sampling", "stock beam", "stock beam sampling")
+COMPILED = "compiled sampling"
 OURS = ("default", "optimized")
 
 
@@ -58,17 +60,17 @@ def random_inputs(workload, seed):
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def generate_calls(model, optimized, workload, inputs, seed):
+def generate_calls(model, optimized, workload, inputs, seed, with_compiled):
     common = {**inputs, "num_return_sequences": workload.k, "max_new_tokens": workload.max_new_tokens}
     beam = {"num_beams": workload.k, "length_penalty": 0.0}
     sampling = {"do_sample": True, "temperature": workload.temperature, "top_k": 0}
     ours = {"strategy": "stochastic_beam", "temperature": workload.temperature, "seed": seed}
     ours["return_dict_in_generate"] = True
     modes = [(model, sampling), (model, beam), (model, beam | sampling), (model, ours), (optimized, ours)]
-    return {
-        name: partial(each.generate, **common, **settings)
-        for name, (each, settings) in zip(STOCK + OURS, modes, strict=True)
-    }
+    modes = dict(zip(STOCK + OURS, modes, strict=True))
+    if with_compiled:  # with a static cache, `generate` compiles its step on a GPU
+        modes[COMPILED] = model, sampling | {"cache_implementation": "static"}
+    return {name: partial(each.generate, **common, **settings) for name, (each, settings) in modes.items()}
 
 
 @cache
@@ -128,13 +130,11 @@ def count_work(call, model):
     return forward_rows, nodes, measuring.seconds(multiply, model.device)
 
 
-def run_workload(workload, args, peer_process):
-    """Each mode's cost for each seed, and our work for each seed."""
+def prepare(workload, args):
+    """The models, and for each seed the inputs and each mode's call, all warm."""
     model = measuring.load(workload.model, args)
     optimized = sbs_decode.optimize(copy.deepcopy(model))
-    if args.random_weights:  # such a model never stops by itself
-        workload = workload._replace(max_new_tokens=min(workload.max_new_tokens, 64))
-    costs, work = defaultdict(list), []
+    rounds = []
     for seed in args.seeds:
         inputs = (
             random_inputs(workload, seed)
@@ -142,10 +142,33 @@ def run_workload(workload, args, peer_process):
             else draw_inputs(workload, read_lines(args.source), seed)
         )
         inputs = {name: tensor.to(args.device) for name, tensor in inputs.items()}
-        calls = generate_calls(model, optimized, workload, inputs, seed)
-        if not costs:
+        calls = generate_calls(model, optimized, workload, inputs, seed, args.compiled)
+        if not rounds:
             for call in calls.values():
                 call(max_new_tokens=2)
+        if args.device.type != "cpu":  # these compile, and then record a graph, for each new shape
+            for name in calls.keys() & {COMPILED, "optimized"}:
+                calls[name]()
+        rounds.append((seed, inputs, calls))
+    return optimized, rounds
+
+
+def run_workload(name, args, peer_process=None, turn=nullcontext):
+    """Each mode's cost for each seed, and on a CPU our work for each seed. It is timed during its `turn`."""
+    sbs_decode.install()
+    workload = WORKLOADS[name]
+    if args.random_weights:  # such a model never stops by itself
+        workload = workload._replace(
+            max_new_tokens=min(workload.max_new_tokens, 4 if args.random_weights == "tiny" else 64)
+        )
+    optimized, rounds = prepare(workload, args)
+    with turn():
+        return time_rounds(workload, optimized, rounds, args, peer_process)
+
+
+def time_rounds(workload, optimized, rounds, args, peer_process):
+    costs, work = defaultdict(list), []
+    for seed, inputs, calls in rounds:
         for name in random.Random(seed).sample(list(calls), len(calls)):
             torch.manual_seed(seed)
             costs[name].append(measure(calls[name], args.device))
@@ -155,8 +178,30 @@ def run_workload(workload, args, peer_process):
             costs["CTranslate2 beam"].append(
                 peer_process.submit(measure_ctranslate2, args, workload, sources).result()
             )
-        work.append(count_work(calls["optimized"], optimized))
+        if args.device.type == "cpu":
+            work.append(count_work(calls["optimized"], optimized))
     return costs, work
+
+
+@contextmanager
+def _turn(barrier, lock):
+    barrier.wait()
+    with lock:
+        yield
+
+
+def run_together(args):
+    """A process for each workload. All compile at once, and are then timed one at a time."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(args.workloads), context) as pool:
+        barrier = manager.Barrier(len(args.workloads))
+        turn = partial(_turn, barrier, manager.Lock())
+        futures = {name: pool.submit(run_workload, name, args, turn=turn) for name in args.workloads}
+        done, _ = wait(futures.values(), return_when=FIRST_EXCEPTION)
+        barrier.abort()  # after a failure, the others would wait for ever
+        for future in done:
+            future.result()
+        return {name: future.result() for name, future in futures.items()}
 
 
 def speed_up(costs, peers, ours):
@@ -170,7 +215,11 @@ def speed_up(costs, peers, ours):
 
 
 def report(results):
-    modes = [*STOCK, "CTranslate2 beam", *OURS]
+    modes = [
+        mode
+        for mode in (*STOCK, COMPILED, "CTranslate2 beam", *OURS)
+        if any(mode in costs for costs, _ in results.values())
+    ]
     for title, cell in {
         "Mean seconds": lambda costs: f"{mean(cost.seconds for cost in costs):.2f}",
         "Peak MB": lambda costs: f"{max(cost.megabytes for cost in costs):.0f}",
@@ -181,7 +230,8 @@ def report(results):
         ]
         print_table([title, *modes], rows)
 
-    peers = {"fastest stock": STOCK, "beam sampling": STOCK[2:], "CTranslate2": ["CTranslate2 beam"]}
+    peers = {"fastest stock": STOCK, "beam sampling": STOCK[2:]}
+    peers |= {peer: [peer] for peer in (COMPILED, "CTranslate2 beam") if peer in modes}
     print_table(
         ["Speed-up", *(f"{ours} over {peer}" for peer in peers for ours in OURS)],
         [
@@ -192,10 +242,12 @@ def report(results):
 
     rows = []
     for name, (costs, work) in results.items():
-        forward_rows, nodes, floor = map(sum, zip(*work, strict=True))
-        seconds = sum(cost.seconds for cost in costs["optimized"])
-        rows.append([name, f"{forward_rows / nodes:.2f}", f"{seconds / floor:.2f}"])
-    print_table(["Work", "forward rows / trie nodes", "optimized time / its linear layers alone"], rows)
+        if work:
+            forward_rows, nodes, floor = map(sum, zip(*work, strict=True))
+            seconds = sum(cost.seconds for cost in costs["optimized"])
+            rows.append([name, f"{forward_rows / nodes:.2f}", f"{seconds / floor:.2f}"])
+    if rows:
+        print_table(["Work", "forward rows / trie nodes", "optimized time / its linear layers alone"], rows)
 
 
 def main():
@@ -206,15 +258,23 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--ctranslate2", action="store_true", help="add that peer, which must be installed")
+    parser.add_argument(
+        "--compiled", action="store_true", help="add stock sampling with a static cache, which a GPU compiles"
+    )
+    parser.add_argument(
+        "--together", action="store_true", help="compile all workloads at once, with memory for all"
+    )
     args = parser.parse_args()
-    if args.ctranslate2 and args.random_weights:
-        parser.error("--ctranslate2 converts the pretrained checkpoint, so it cannot run on random weights")
+    if args.ctranslate2 and (args.random_weights or args.together):
+        parser.error("--ctranslate2 runs the pretrained checkpoint, one workload after another")
 
-    sbs_decode.install()
     print(measuring.describe(args), end="\n\n")
+    if args.together:
+        report(run_together(args))
+        return
     # In this process, CTranslate2's OpenMP threads would slow down every later call of torch.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer_process:
-        report({name: run_workload(WORKLOADS[name], args, peer_process) for name in args.workloads})
+        report({name: run_workload(name, args, peer_process) for name in args.workloads})
 
 
 if __name__ == "__main__":

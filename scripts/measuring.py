@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,20 +16,32 @@ import transformers
 
 T5, SMOLLM = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# The checkpoints' shapes, for machines that cannot download them. T5Config's defaults are t5-small's.
-SHAPES = {
-    T5: transformers.T5Config(decoder_start_token_id=0),
-    SMOLLM: transformers.LlamaConfig(
-        vocab_size=49152,
-        hidden_size=576,
-        intermediate_size=1536,
-        num_hidden_layers=30,
-        num_attention_heads=9,
-        num_key_value_heads=3,
+
+def _t5(width, layers):
+    sizes = {"d_model": width, "d_ff": 4 * width, "num_layers": layers, "num_heads": max(1, width // 64)}
+    return transformers.T5Config(**sizes, decoder_start_token_id=0)
+
+
+def _llama(vocab_size, width, inner_width, layers, heads, key_heads):
+    return transformers.LlamaConfig(
+        vocab_size=vocab_size,
+        hidden_size=width,
+        intermediate_size=inner_width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
         max_position_embeddings=8192,
         tie_word_embeddings=True,
         pad_token_id=2,
-    ),
+    )
+
+
+# What stands in for each checkpoint on machines that cannot download it: its own shape, that of t5-base or
+# of a Llama with a billion weights, or one for trying the scripts out.
+SHAPES = {
+    "small": {T5: _t5(512, 6), SMOLLM: _llama(49152, 576, 1536, 30, 9, 3)},
+    "large": {T5: _t5(768, 12), SMOLLM: _llama(128256, 2048, 8192, 16, 32, 8)},
+    "tiny": {T5: _t5(8, 1), SMOLLM: _llama(32000, 8, 8, 1, 2, 1)},
 }
 
 
@@ -42,7 +55,9 @@ def parser(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--random-weights", action="store_true", help="real shapes, and nothing to download")
+    parser.add_argument(
+        "--random-weights", nargs="?", const="small", choices=SHAPES, help="in place of the checkpoints"
+    )
     return parser
 
 
@@ -50,7 +65,12 @@ def load(name, args):
     transformers.logging.disable_progress_bar()
     auto = transformers.AutoModelForSeq2SeqLM if name == T5 else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
-    model = auto.from_config(SHAPES[name]) if args.random_weights else auto.from_pretrained(name)
+    with args.device if args.random_weights else nullcontext():
+        model = (
+            auto.from_config(SHAPES[args.random_weights][name])
+            if args.random_weights
+            else auto.from_pretrained(name)
+        )
     return model.to(args.device, getattr(torch, args.dtype)).eval()
 
 
@@ -60,7 +80,7 @@ def describe(args):
         if args.device.type == "cuda"
         else f"{torch.get_num_threads()} threads"
     )
-    weights = "random" if args.random_weights else "pretrained"
+    weights = f"{args.random_weights} shapes with random" if args.random_weights else "pretrained"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     return f"{where}, {args.dtype}, {weights} weights, {versions}"
 
