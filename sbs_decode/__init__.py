@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from sbs_decode.estimators.intervals import Estimate as Estimate
     from sbs_decode.estimators.mbr import minimum_bayes_risk as minimum_bayes_risk
     from sbs_decode.estimators.metrics import expected_score as expected_score
+    from sbs_decode.grammars.grammar import Grammar as Grammar
     from sbs_decode.hf.engine.optimizing import optimize as optimize
     from sbs_decode.hf.extending import extend as extend
     from sbs_decode.hf.generate.plugin import install as install
+    from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor as StatefulLogitsProcessor
     from sbs_decode.hf.processor import StochasticBeamLogitsProcessor as StochasticBeamLogitsProcessor
     from sbs_decode.hf.sampling import sample as sample
     from sbs_decode.hf.scoring import rescore as rescore
@@ -21,9 +23,11 @@ if TYPE_CHECKING:
 # Names load on first use, because importing torch and transformers takes seconds.
 _MODULES = {
     "Estimate": "estimators.intervals",
+    "Grammar": "grammars.grammar",
     "Prefixes": "core.layouts",
     "Samples": "samples",
     "SequenceModel": "core.sequence_model",
+    "StatefulLogitsProcessor": "hf.generate.stateful",
     "StochasticBeamLogitsProcessor": "hf.processor",
     "expected_score": "estimators.metrics",
     "extend": "hf.extending",

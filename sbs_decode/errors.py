@@ -1,5 +1,8 @@
 """The errors that a user can cause. Any other exception is a fault of the program or of a library."""
 
+from collections.abc import Sequence
+from typing import Self
+
 
 class SbsDecodeError(Exception):
     """The base of all of them. Its message names the cause and is fit to show as it is."""
@@ -21,8 +24,12 @@ class PositionLimitError(InputError):
     """A sequence is longer than the model has positions for."""
 
 
-class UndefinedDistributionError(InputError):
-    """A prefix has no next token: all are masked, or the logits hold NaN or +inf."""
+class GrammarError(InputError):
+    """A schema, pattern or grammar is faulty, or uses what cannot be enforced."""
+
+
+class FailedInputError(InputError):
+    """One input of a batch cannot be sampled."""
 
     def __init__(self, input_index: int, detail: str) -> None:
         super().__init__(input_index, detail)
@@ -32,6 +39,22 @@ class UndefinedDistributionError(InputError):
 
     def __str__(self) -> str:
         return f"input {self.input_index} {self.detail}"
+
+
+class UndefinedDistributionError(FailedInputError):
+    """There is nothing to draw: every token or output is ruled out, or the logits hold NaN or +inf."""
+
+    @classmethod
+    def after(cls, input_index: int, tokens: Sequence[int], is_masked: bool) -> Self:
+        return cls(
+            input_index,
+            f"has no next-token distribution at step {len(tokens)}, after tokens {list(tokens[-8:])}: "
+            + ("every token is masked" if is_masked else "the logits hold NaN or +inf"),
+        )
+
+
+class SearchBudgetError(FailedInputError):
+    """A conditional search has expanded as many prefixes as it may."""
 
 
 class ChangedModelError(InputError):

@@ -10,6 +10,7 @@ from sbs_decode.errors import MissingExtraError
 _EXTRAS = {
     "metrics": ("sacrebleu",),
     "experiments": ("accelerate", "datasets", "matplotlib", "pydantic", "yaml"),
+    "grammars": ("llguidance",),
     "peft": ("peft",),
 }
 

@@ -82,6 +82,8 @@ class Samples(ModelOutput):
     """`[B, k]`, in `draws` only: the row of the result that each draw counts for, or -1 if rejected."""
     keys_wanted: Tensor | None = _per("input")
     """`[B]`, in `draws` only: the number of rows that were asked for."""
+    expansions: Tensor | None = _per("input")
+    """`[B]`: how many prefixes a conditional search ran the model on."""
 
     @classmethod
     def from_history(cls, history: History, **fields: Any) -> Samples:
@@ -100,6 +102,11 @@ class Samples(ModelOutput):
             settings={},
             **fields,
         )
+
+    @classmethod
+    def from_rows(cls, **fields: Any) -> Samples:
+        """The sample with these fields, from which `sequences` and `sequences_scores` are derived."""
+        return cls._laid_out(**fields)
 
     @classmethod
     def from_draw(
@@ -292,7 +299,9 @@ class Samples(ModelOutput):
         }
 
     def _with_rows(self, fields: dict[str, Any]) -> Samples:
-        kept = {name: getattr(self, name) for name in ("inputs_digest", "max_length", "vocab_size")}
+        kept = {
+            name: getattr(self, name) for name in ("inputs_digest", "max_length", "vocab_size", "expansions")
+        }
         return self._laid_out(self.prompts, settings=dict(self.settings), **kept, **fields)
 
     @classmethod

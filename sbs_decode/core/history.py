@@ -36,12 +36,8 @@ class History:
             depth, search, slot = undefined.nonzero()[0].tolist()
             masked = largest_logits[depth, search, slot] == -math.inf
             slots = _backtrack(parents[:depth], torch.full_like(parents[0], slot))
-            prefix = tokens[:depth].gather(2, slots[1:])[-8:, search, 0].tolist()
-            raise UndefinedDistributionError(
-                search // self._repeats,
-                f"has no next-token distribution at step {depth}, after tokens {prefix}: "
-                + ("every token is masked" if masked else "the logits hold NaN or +inf"),
-            )
+            prefix = tokens[:depth].gather(2, slots[1:])[:, search, 0].tolist()
+            raise UndefinedDistributionError.after(search // self._repeats, prefix, bool(masked))
         return self
 
     def sequences(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -11,6 +11,7 @@ from sbs_decode.core.checks import counts_per_input
 from sbs_decode.core.noise import root_keys
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.estimators.weights import refuse_own_weights
+from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.arguments import check_can_run_alone
 from sbs_decode.hf.generate.request import Request
@@ -22,7 +23,7 @@ from sbs_decode.strategies.continuing import continue_search, widths_after
 from sbs_decode.strategies.distinct import recorded_selection
 from sbs_decode.strategies.look_ahead import look_ahead_search
 
-_LIMITS = {"max_draws": None}
+_LIMITS = {"max_draws": None, "max_expansions": None}
 """The settings that may change, since the order of the draws does not depend on them."""
 
 
@@ -47,9 +48,9 @@ def extend(
     _check_can_extend(samples)
     counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
     check_can_run_alone(model)
-    repeats, tokenizer = samples.settings["repeats"], generate_kwargs.get("tokenizer")
-    selection = recorded_selection(samples, generate_kwargs)
-    check_selection(selection, "stochastic_beam", tokenizer)
+    repeats, selection = samples.settings["repeats"], recorded_selection(samples, generate_kwargs)
+    restriction = Restriction.recorded(samples, generate_kwargs)
+    check_selection(selection, restriction)
     # Another number of rows rounds the model's logits differently, and a low temperature magnifies that.
     tolerance = 3 * logit_rounding(model) ** 0.5 / min(1, samples.settings["temperature"])
 
@@ -57,7 +58,7 @@ def extend(
         if len(digests) * repeats != len(samples.valid):
             raise ChangedModelError
         if samples.trail is not None and "callbacks" not in samples.settings:
-            engine = ModelEngine().prefill(request, max(1, *counts), repeats)
+            engine = ModelEngine().prefill(restriction.applied_to(request), max(1, *counts), repeats)
             return continue_search(engine, samples, counts, tolerance)
         keys = (
             samples.trail.keys[:, 0]
@@ -66,12 +67,14 @@ def extend(
         )
         if samples is not draws:
             sizes = [*map(operator.add, draws["keys_wanted"].tolist(), counts)]
-            return selected_search(request, keys, sizes, selection, tokenizer, earlier=draws)
+            return selected_search(request, keys, sizes, selection, restriction, earlier=draws)
         sizes = widths_after(samples, counts)
-        longer = look_ahead_search(ModelEngine().prefill(request, max(sizes), repeats), keys, max(sizes))
+        engine = ModelEngine().prefill(restriction.applied_to(request), max(sizes), repeats)
+        longer = look_ahead_search(engine, keys, max(sizes))
         return longer if min(sizes) == max(sizes) else longer.cut(sizes)
 
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
+    search_settings |= restriction.settings
     longer = run(model, recorded_arguments(model, samples, inputs, generate_kwargs), search, search_settings)
     if not _starts_alike((longer.draws or longer).to("cpu"), draws.to("cpu"), tolerance):
         raise ChangedModelError

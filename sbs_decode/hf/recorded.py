@@ -15,7 +15,7 @@ from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, compute_dtype, pa
 from sbs_decode.samples import Samples
 
 _TF32_ROUNDING = 2**-10
-_CHOOSE_ROWS = ("distinct_by", "accept", "max_draws")
+_CHOOSE_ROWS = ("distinct_by", "accept", "max_draws", "grammar", "max_expansions")
 
 
 def recorded_arguments(
@@ -70,7 +70,7 @@ def _without_search_arguments(samples: Samples, arguments: dict[str, Any]) -> di
     """Let the caller reuse the arguments of `sample`, but not change the search through them."""
     k = samples.valid.shape[1]
     search = {name: samples.settings.get(name) for name in ("seed", "repeats", "strategy")}
-    search |= {"k": k, "num_return_sequences": k}
+    search |= {"k": k, "num_return_sequences": k, "conditional": samples.settings.get("conditional", False)}
     for name, recorded in search.items():
         value = arguments.get(name)
         if value is not None and (resolve_seed(value) if name == "seed" else value) != recorded:

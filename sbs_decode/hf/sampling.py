@@ -10,6 +10,8 @@ from torch import Tensor
 
 from sbs_decode.core.checks import check_count, check_k
 from sbs_decode.core.noise import Seed, resolve_seed, root_keys
+from sbs_decode.grammars.grammar import Grammar
+from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import combine, input_digests
 from sbs_decode.hf.engine.checksum import Checksums, weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
@@ -34,6 +36,9 @@ def sample(
     distinct_by: DistinctBy | None = None,
     accept: Accept | None = None,
     max_draws: int | None = None,
+    grammar: Grammar | None = None,
+    conditional: bool | None = None,
+    max_expansions: int | None = None,
     **generate_kwargs: Any,
 ) -> Samples:
     """Draw k distinct sequences for each input, as an exact sample without replacement.
@@ -54,34 +59,49 @@ def sample(
         accept: A verifier, called with an input's index and a text. Drawing goes on until k pass, and
             estimates are conditional on passing.
         max_draws: The most sequences that those two may draw for an input: by default 16 k, or at least 128.
+        grammar: The texts that are valid. It needs `tokenizer`.
+        conditional: Whether to sample the model's distribution given that the output fits `grammar` and
+            `prefix_allowed_tokens_fn`, in place of masking each step. By default, only if there is a grammar.
+        max_expansions: The most prefixes that a conditional search may run the model on, for each input: by
+            default 2,000 + 100 k.
     """
     arguments = call_arguments(model, inputs, generate_kwargs)
 
-    def given(name: str, value: Any) -> Any:
-        return passed_or_shipped(name, model, arguments) if value is None else value
+    def or_configured(**values: Any) -> dict[str, Any]:
+        return {
+            name: passed_or_shipped(name, model, arguments) if value is None else value
+            for name, value in values.items()
+        }
 
     size, run_search = sample_size(k, arguments), find_strategy(strategy)
     check_k(size)
     check_count("repeats", repeats)
     seed = passed("seed", arguments) if seed is None else seed
     check_can_run_alone(model, has_seed=seed is not None)
-    seed, tokenizer = resolve_seed(seed), arguments.get("tokenizer")
-    selection = Selection(
-        given("distinct_by", distinct_by), given("accept", accept), given("max_draws", max_draws)
+    seed = resolve_seed(seed)
+    selection = Selection(**or_configured(distinct_by=distinct_by, accept=accept, max_draws=max_draws))
+    restriction = Restriction(
+        **or_configured(grammar=grammar, conditional=conditional, max_expansions=max_expansions),
+        tokenizer=arguments.get("tokenizer"),
     )
-    check_selection(selection, strategy, tokenizer)
+    check_selection(selection, restriction, strategy)
 
     def search(request: Request, digests: list[int]) -> Samples:
         keys = root_keys(seed, len(digests), repeats, digests)
-        if selection.reads_text:
-            return selected_search(request, keys, [size] * keys.numel(), selection, tokenizer)
+        if selection.reads_text or restriction.is_conditional:
+            return selected_search(request, keys, [size] * keys.numel(), selection, restriction)
         engine = ModelEngine().prefill(
-            request, size, repeats, "fixed beam" if strategy == "stochastic_beam" else "beam"
+            restriction.applied_to(request),
+            size,
+            repeats,
+            "fixed beam" if strategy == "stochastic_beam" else "beam",
         )
         return run_search(engine, keys, size)
 
     name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", repr(strategy))
-    return run(model, arguments, search, {"strategy": name, "seed": seed, "repeats": repeats})
+    return run(
+        model, arguments, search, {"strategy": name, "seed": seed, "repeats": repeats} | restriction.settings
+    )
 
 
 def run(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sbs_decode.errors import InputError, UnsupportedError
 from sbs_decode.estimators.arguments import note_uncovered
+from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import input_digests
 from sbs_decode.hf.engine.checksum import weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
@@ -32,9 +33,9 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
     result equals its `log_probs`, up to the model's rounding, unless you change one or the model. Dropout
     is off, as in sampling. Fillers get 0, which keeps their product with a weight of 0 finite.
     """
-    arguments = recorded_arguments(
-        model, samples, inputs, generate_kwargs, ("stopping_criteria", "stop_strings")
-    )
+    restriction = Restriction.recorded(samples, generate_kwargs)
+    unused = ["stopping_criteria", "stop_strings"] + ["prefix_allowed_tokens_fn"] * restriction.is_conditional
+    arguments = recorded_arguments(model, samples, inputs, generate_kwargs, unused)
     if any(is_cache(name, value) for name, value in arguments.items()):
         raise InputError("`rescore` runs the whole sequence in one pass: pass the full prompt and no cache")
 
@@ -43,10 +44,10 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
             digests = input_digests(arguments, len(request.prompts))
             return torch.equal(origin(digests, weight_checksums(model), samples), samples["inputs_digest"])
 
-        log_probs = _log_probs(request, samples)
+        log_probs = _log_probs(restriction.applied_to(request), samples)
         if log_probs.requires_grad and not quirks(model).has_gradient_in_eval:
             log_probs.register_hook(partial(_refuse_gradient, type(model).__name__))
-        if reason := uncovered(samples, request.settings, is_same_model):
+        if reason := uncovered(samples, request.settings | restriction.settings, is_same_model):
             note_uncovered(samples, log_probs, reason)
         return log_probs
 

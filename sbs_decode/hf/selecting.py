@@ -1,30 +1,38 @@
-"""Draw from a transformers model until enough distinct keys are accepted."""
+"""Draw from a transformers model until enough distinct keys are valid."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from sbs_decode.errors import InputError
+from sbs_decode.hf.constraining import Restriction, texts
 from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.samples import Samples
+from sbs_decode.strategies.best_first import conditional_search
 from sbs_decode.strategies.continuing import continue_search
-from sbs_decode.strategies.distinct import Selection, Text, draw_until_distinct
+from sbs_decode.strategies.distinct import Selection, draw_until_distinct
 from sbs_decode.strategies.look_ahead import look_ahead_search
-from sbs_decode.text.decoding import TextDecoder
 
 
-def check_selection(selection: Selection, strategy: Any, tokenizer: Any) -> None:
-    if not selection.reads_text:
+def check_selection(
+    selection: Selection, restriction: Restriction, strategy: Any = "stochastic_beam"
+) -> None:
+    """Refuse what can be seen to fail before the model runs."""
+    if selection.reads_text and restriction.tokenizer is None:
+        raise InputError("`distinct_by` and `accept` read the text of each draw: pass `tokenizer`")
+    if strategy == "stochastic_beam":
         return
-    if strategy != "stochastic_beam":
+    if selection.reads_text:
         raise InputError(
             '`distinct_by` and `accept` go by the order of the draws, which only "stochastic_beam" has'
         )
-    if tokenizer is None:
-        raise InputError("`distinct_by` and `accept` read the text of each draw: pass `tokenizer`")
+    if restriction.is_conditional:
+        raise InputError(
+            'only "stochastic_beam" can be conditioned: pass `conditional=False` to mask each step'
+        )
 
 
 def selected_search(
@@ -32,25 +40,20 @@ def selected_search(
     keys: Tensor,
     k: Sequence[int],
     selection: Selection,
-    tokenizer: Any,
+    restriction: Restriction,
     earlier: Samples | None = None,
 ) -> Samples:
     """The draws for `k[i]` keys in search i, given root keys `[inputs, repeats]`."""
     repeats, size = keys.shape[1], selection.first_round(max(k))
+    text = texts(request, restriction.tokenizer)
+    if constraint := restriction.constraint(request):
+        engine = ModelEngine().prefill(restriction.applied_to(request), 1, repeats, "any depths")
+        return conditional_search(
+            engine, keys, constraint, text, selection, k, restriction.max_expansions, earlier
+        )
+
     if earlier is not None:
         size = max(size, earlier.valid.shape[1] + 1)
-    engine = ModelEngine().prefill(request, size, repeats)
+    engine = ModelEngine().prefill(restriction.applied_to(request), size, repeats)
     first, more = look_ahead_search(engine, keys, size), partial(continue_search, engine)
-    return draw_until_distinct(
-        first, more, _texts(request, tokenizer), selection, k, repeats, earlier=earlier
-    )
-
-
-def _texts(request: Request, tokenizer: Any) -> Text:
-    """Texts as `Samples.texts` will give them."""
-
-    @cache
-    def after_prompts() -> list[Any]:
-        return [*map(TextDecoder(tokenizer, request.settings).after, request.prompts.tolist())]
-
-    return lambda index, tokens: after_prompts()[index](tokens)
+    return draw_until_distinct(first, more, text, selection, k, repeats, earlier=earlier)

@@ -42,6 +42,8 @@ def uncovered(samples: Samples, target: dict[str, Any], is_same_model: Callable[
     drawn = samples.settings
     if dropped := set(drawn.get("callbacks", ())) - {"stopping_criteria", *target.get("callbacks", ())}:
         return f"the sample was drawn with `{min(dropped)}`, and the target is without"
+    if "grammar" in drawn and drawn["grammar"] != target.get("grammar"):
+        return "the sample was drawn with a grammar, and the target is without it"
     for name, is_as_strict in (_FIXED_CUTS | _RELATIVE_CUTS).items():
         if _is_set(drawn, name) and not is_as_strict(drawn[name], target.get(name)):
             return (

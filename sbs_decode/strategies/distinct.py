@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch.nn.functional as F
 
 from sbs_decode.core.checks import MAX_K, check_count
@@ -21,14 +22,15 @@ from sbs_decode.samples import Samples
 DistinctBy = Literal["tokens", "text"] | Callable[[str], Any]
 Accept = Callable[[int, str], Any]
 More = Callable[[Samples, list[int]], Samples]
-"""The sample with that many more draws for each input. An input's draws come before its fillers."""
+"""The sample with up to that many more draws for each input. An input's draws come before its fillers."""
 Text = Callable[[int, tuple[int, ...]], str]
 """The text of these generated tokens, given the index of their input."""
 
 _MIN_DEFAULT_DRAWS = 128
 _DEFAULT_DRAWS_PER_KEY = 16
-# A further key may not exist. The search for it ends once the rest could add only this share to any key.
-_NEGLIGIBLE = 1e-4
+# A further key may not exist. The search for it ends once the unsampled mass is below these multiples of
+# the lightest key and of all keys. In a conditional search most of that mass is invalid, and it falls slowly.
+_NEGLIGIBLE, _NEGLIGIBLE_IF_CONDITIONAL = (1e-4, 1e-4), (4.0, 0.05)
 _MAX_GROWTH = 2
 _RECORDED_DEFAULTS: dict[str, Any] = {"distinct_by": "tokens", "accept": False, "max_draws": None}
 
@@ -108,7 +110,6 @@ def draw_until_distinct(
     k: int | Sequence[int],
     repeats: int = 1,
     *,
-    has_fixed_cost: bool = True,
     earlier: Samples | None = None,
 ) -> Samples:
     """Go on from `draws`, and return those that make up k keys. `Samples.by_key` turns them into rows.
@@ -116,23 +117,22 @@ def draw_until_distinct(
     Args:
         k: The number of keys, for all of the B samples or for each.
         repeats: How many of the B samples belong to each input.
-        has_fixed_cost: Whether a call of `more` has a cost of its own, so that it pays to ask for too many.
         earlier: The draws of a result under the same selection, whose verdicts are not asked for again.
     """
     sizes = list(k) if isinstance(k, Sequence) else [k] * len(draws.valid)
     judge = _Judge(selection, text, repeats)
     if earlier is not None:
         judge.remember(earlier)
-    walks = [_Walk(size, selection.cap(size)) for size in sizes]
+    negligible = _NEGLIGIBLE_IF_CONDITIONAL if draws.settings.get("conditional") else _NEGLIGIBLE
+    walks = [_Walk(size, selection.cap(size), negligible) for size in sizes]
     while True:
         rows = zip(walks, _sequences(draws), draws.log_probs.tolist(), _log_mass_left(draws), strict=True)
         for search, (walk, sequences, log_probs, log_left) in enumerate(rows):
-            while not walk.is_done and (place := len(walk.ranks)) < len(sequences):
-                walk.visit(judge, search, sequences[place], log_probs[place], log_left[place + 1])
-            walk.is_done |= log_left[len(sequences)] == -math.inf
+            while walk.goes_on(log_left[place := len(walk.ranks)]) and place < len(sequences):
+                walk.visit(judge, search, sequences[place], log_probs[place])
         if all(walk.is_done for walk in walks):
             break
-        draws = more(draws, [walk.next_round(has_fixed_cost) for walk in walks])
+        draws = more(draws, [walk.next_round() for walk in walks])
 
     draws = draws.cut([len(walk.ranks) for walk in walks])
     ranks = [walk.ranks + [-1] * (draws.valid.shape[1] - len(walk.ranks)) for walk in walks]
@@ -187,15 +187,14 @@ class _Walk:
 
     k: int
     cap: int
+    negligible: tuple[float, float]
     is_done: bool = False
     ranks: list[int] = field(default_factory=list)
     """For each draw that is kept, how many keys came before its own, or -1 if it was rejected."""
     _rank_of: dict[Hashable, int] = field(default_factory=dict)
-    _log_peaks: list[float] = field(default_factory=list)
+    _log_masses: dict[int, float] = field(default_factory=dict)
 
-    def visit(
-        self, judge: _Judge, search: int, tokens: tuple[int, ...], log_prob: float, log_left: float
-    ) -> None:
+    def visit(self, judge: _Judge, search: int, tokens: tuple[int, ...], log_prob: float) -> None:
         if len(self.ranks) == self.cap:
             self.is_done = True
             return
@@ -205,19 +204,26 @@ class _Walk:
             if rank == self.k:
                 self.is_done = True
                 return
-            self._log_peaks[rank : rank + 1] = [max([log_prob, *self._log_peaks[rank : rank + 1]])]
+            self._log_masses[rank] = np.logaddexp(self._log_masses.get(rank, -math.inf), log_prob)
         self.ranks.append(rank)
-        if len(self._rank_of) == self.k:
-            self.is_done = log_left < min(self._log_peaks) + math.log(_NEGLIGIBLE)
 
-    def next_round(self, has_fixed_cost: bool) -> int:
+    def goes_on(self, log_mass_left: float) -> bool:
+        if not self.is_done and len(self._rank_of) == self.k:
+            masses = [*self._log_masses.values()]
+            of_lightest, of_all = map(math.log, self.negligible)
+            self.is_done = log_mass_left < min(
+                min(masses) + of_lightest, np.logaddexp.reduce(masses) + of_all
+            )
+        self.is_done |= log_mass_left == -math.inf
+        return not self.is_done
+
+    def next_round(self) -> int:
         if self.is_done:
             return 0
         drawn, found = len(self.ranks), len(self._rank_of)
-        count = missing = self.k + 1 - found
-        if has_fixed_cost:  # new keys grow rarer, so the rate so far is too hopeful
-            count = max(missing, min(math.ceil(1.5 * missing * drawn / (found + 0.5)), _MAX_GROWTH * drawn))
-        return min(count, self.cap + 1 - drawn)
+        missing = self.k + 1 - found
+        expected = math.ceil(1.5 * missing * drawn / (found + 0.5))  # new keys grow rarer
+        return min(max(missing, min(expected, _MAX_GROWTH * drawn)), self.cap + 1 - drawn)
 
 
 def _sequences(draws: Samples) -> list[list[tuple[int, ...]]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import StopStringCriteria
 
-from sbs_decode.errors import InputError, UndefinedDistributionError
+from sbs_decode.errors import FailedInputError, InputError
 from sbs_decode.hf.engine.linear import pack_weights
 from sbs_decode.hf.limits import default_max_new_tokens, position_limit
 from sbs_decode.hf.sampling import sample
@@ -143,7 +143,7 @@ def naming_lines(batch: Sequence[Prompt]) -> Iterator[None]:
     """Make an error name the input's line rather than its place in the batch."""
     try:
         yield
-    except UndefinedDistributionError as error:
+    except FailedInputError as error:
         raise InputError(f"line {batch[error.input_index].line} {error.detail}") from error
 
 

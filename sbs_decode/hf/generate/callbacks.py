@@ -13,6 +13,7 @@ from sbs_decode.errors import UnsupportedSettingError
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.groups import RowGroups
 from sbs_decode.hf.generate.request import Request
+from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor, WithStates
 
 Callback = Callable[[Tensor, Tensor | None, Tensor], Tensor]
 """Called with the token ids `[N, L]`, the scores `[N, V]` if any, and each row's input `[N]`."""
@@ -66,6 +67,8 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
     """Make a processor or criterion callable on any set of rows, or refuse it by name."""
     kind = type(callback)
     stock_name = kind.__name__ if kind.__module__.startswith("transformers.") else None
+    if isinstance(callback, StatefulLogitsProcessor):
+        return WithStates(callback, request.prompts.shape[1])
     if isinstance(callback, _STATEFUL):
         raise _refusal(callback)
     if stock_name in _ROW_WISE:
@@ -119,14 +122,17 @@ def _unpadded_sources(request: Request) -> list[Tensor]:
 
 def _allow_only(allowed_tokens: Callable[[int, Tensor], list[int]]) -> Callback:
     def process(ids: Tensor, scores: Any, inputs: Tensor) -> Tensor:
-        is_banned = torch.ones(scores.shape, dtype=torch.bool, device="cpu")
-        for row, input_index in enumerate(inputs.tolist()):
-            is_banned[row, torch.as_tensor(allowed_tokens(input_index, ids[row]), dtype=torch.long).cpu()] = (
-                False
-            )
-        return scores.masked_fill(is_banned.to(scores.device), -math.inf)
+        allowed = allowed_mask([*map(allowed_tokens, inputs.tolist(), ids)], scores.shape[1])
+        return scores.masked_fill(~allowed.to(scores.device), -math.inf)
 
     return process
+
+
+def allowed_mask(token_lists: list[list[int]], vocab_size: int) -> Tensor:
+    mask = torch.zeros(len(token_lists), vocab_size, dtype=torch.bool, device="cpu")
+    for row, tokens in zip(mask, token_lists, strict=True):
+        row[torch.as_tensor(tokens, dtype=torch.long).cpu()] = True
+    return mask
 
 
 class _OnFullBeam:
@@ -180,5 +186,7 @@ def _refusal(callback: Any) -> UnsupportedSettingError:
     name = getattr(callback, "__name__", type(callback).__name__)
     return UnsupportedSettingError(
         f"{name} cannot follow a beam, whose rows fork and trade places: its result for a row must depend "
-        "only on that row's tokens, scores and input, not on earlier calls, other rows or their number"
+        "only on that row's tokens, scores and input, not on earlier calls, other rows or their number. "
+        "A processor that needs state can be a `sbs_decode.StatefulLogitsProcessor`, and for a schema, "
+        "pattern or grammar there is `grammar=`"
     )

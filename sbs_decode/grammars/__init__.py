@@ -1,0 +1,1 @@
+"""Grammars, as llguidance compiles and matches them."""

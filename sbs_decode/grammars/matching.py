@@ -1,0 +1,89 @@
+"""A grammar as a constraint on tokens. It holds for the text that `Samples.texts` will show."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sbs_decode.errors import GrammarError
+from sbs_decode.grammars.grammar import Grammar
+from sbs_decode.grammars.vocabulary import vocabulary_of
+
+
+class State(NamedTuple):
+    matcher: Any
+    """It has read the text so far, and is copied before it reads more."""
+    is_root: bool
+    drops_space: bool
+    """Whether the next token would be the first of a text whose leading space the tokenizer drops."""
+
+
+class GrammarConstraint:
+    """`text(index, tokens)` decodes a continuation. `openers`, such as a language tag, may come first."""
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        tokenizer: Any,
+        text: Callable[[int, tuple[int, ...]], str],
+        eos_tokens: Collection[int],
+        openers: Collection[int],
+    ) -> None:
+        self._grammar, self._text = grammar, text
+        self._tokenizer = tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        self._vocabulary = vocabulary_of(tokenizer)
+        self._root = grammar.matcher(self._vocabulary.compiled)
+        spellings = self._vocabulary.spellings
+        framing = {*tokenizer.all_special_ids, *eos_tokens, *openers}
+        self._silent = {token for token in framing if not text(0, (token,))}
+        self._eos_tokens, self._openers = eos_tokens, [*self._silent & {*openers} - {*eos_tokens}]
+        spaced = (token for token, each in enumerate(spellings) if each[:1] == b" " and each[1:].isalnum())
+        self._spaced_token = next(spaced, None)
+
+    def start(self, index: int) -> State:
+        token = self._spaced_token
+        return State(self._root, True, token is not None and self._text(index, (token,))[:1] != " ")
+
+    def advance(self, state: State, token: int) -> State:
+        if token in self._silent:
+            return state._replace(is_root=False)
+        tokens = [token]
+        if state.drops_space:
+            tokens = self._vocabulary.byte_by_byte(
+                vocabulary_of(self._tokenizer, is_first=True).spellings[token]
+            )
+        matcher = state.matcher.deep_copy()
+        matcher.consume_tokens(tokens)
+        return State(matcher, False, False)
+
+    def allowed(self, states: Sequence[State], vocab_size: int) -> Tensor:
+        masks = np.zeros((len(states), vocab_size), dtype=bool)
+        silent = [token for token in self._silent if token < vocab_size]
+        for mask, state in zip(masks, states, strict=True):
+            own = self._first_mask if state.drops_space else self._mask(state.matcher)
+            mask[: len(own)] = own[:vocab_size]
+            mask[silent] = False
+            mask[self._openers] = state.is_root
+            for token in self._eos_tokens:  # an ordinary token that ends a sequence is part of its text
+                may_follow = token in self._silent or mask[token]
+                mask[token] = may_follow and self.is_complete(self.advance(state, token))
+        return torch.from_numpy(masks)
+
+    def is_complete(self, state: State) -> bool:
+        return state.matcher.is_accepting()
+
+    @cached_property
+    def _first_mask(self) -> np.ndarray:
+        first = vocabulary_of(self._tokenizer, is_first=True)
+        pairs = zip(first.spellings, self._vocabulary.spellings, strict=True)
+        only_a_space = np.array([bool(later and not at_start) for at_start, later in pairs])
+        return self._mask(self._grammar.matcher(first.compiled)) | only_a_space
+
+    def _mask(self, matcher: Any) -> np.ndarray:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            raise GrammarError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
+        return np.unpackbits(bits, count=len(self._vocabulary.spellings), bitorder="little").view(bool)

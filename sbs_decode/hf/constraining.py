@@ -1,0 +1,183 @@
+"""Hold a request to a grammar or to `prefix_allowed_tokens_fn`, by masking each step or by conditioning."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PrefixConstrainedLogitsProcessor
+
+from sbs_decode.core.checks import check_count
+from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.grammars.grammar import Grammar
+from sbs_decode.grammars.matching import GrammarConstraint
+from sbs_decode.hf import compat
+from sbs_decode.hf.generate.callbacks import allowed_mask
+from sbs_decode.hf.generate.request import Request
+from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
+from sbs_decode.samples import Samples
+from sbs_decode.strategies.best_first import Constraint
+from sbs_decode.strategies.distinct import Text
+from sbs_decode.text.decoding import TextDecoder
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """The arguments of `sample` that say which outputs are valid, and how the others are ruled out."""
+
+    grammar: Grammar | None = None
+    conditional: bool | None = None
+    max_expansions: int | None = None
+    tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.grammar, Grammar | None):
+            raise InputTypeError(
+                f"grammar must be a `Grammar`, such as `Grammar.regex(pattern)`, got {self.grammar!r}"
+            )
+        if not isinstance(self.conditional, bool | None):
+            raise InputTypeError(f"conditional must be True or False, got {self.conditional!r}")
+        if self.max_expansions is not None:
+            check_count("max_expansions", self.max_expansions)
+            if not self.is_conditional:
+                raise InputError("`max_expansions` is the budget of a conditional search, and this is none")
+
+    @classmethod
+    def recorded(cls, samples: Samples, arguments: Mapping[str, Any]) -> "Restriction":
+        """That of a sample, as far as `arguments` do not replace it."""
+        settings = samples.settings
+        return cls(
+            arguments.get("grammar", Grammar(settings["grammar"]) if "grammar" in settings else None),
+            settings.get("conditional", False),
+            arguments.get("max_expansions", settings.get("max_expansions")),
+            arguments.get("tokenizer"),
+        )
+
+    @property
+    def is_conditional(self) -> bool:
+        return self.grammar is not None if self.conditional is None else self.conditional
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a sample records of it."""
+        settings = {
+            "grammar": self.grammar and self.grammar.definition,
+            "conditional": self.is_conditional,
+            "max_expansions": self.max_expansions,
+        }
+        return {name: value for name, value in settings.items() if value}
+
+    def applied_to(self, request: Request) -> Request:
+        """The request for the distribution that `log_probs` are under: the masked one, or the free one."""
+        if self.is_conditional:
+            return replace(
+                request, processors=[each for each in request.processors if not _is_catalogue(each)]
+            )
+        if self.grammar is None:
+            return request
+        # The mask comes first, so that an EOS which is forced at the length limit overrides it.
+        mask = _Masking(self._grammar_constraint(self.grammar, request))
+        return replace(request, processors=[mask, *request.processors])
+
+    def constraint(self, request: Request) -> Constraint | None:
+        """What to condition on, if anything."""
+        if not self.is_conditional:
+            return None
+        functions = map(compat.allowed_tokens_function, filter(_is_catalogue, request.processors))
+        parts: list[Constraint] = [_Catalogue(function, request.prompts) for function in functions]
+        if self.grammar is not None:
+            parts.append(self._grammar_constraint(self.grammar, request))
+        if not parts:
+            raise InputError(
+                "`conditional=True` needs a `grammar` or a `prefix_allowed_tokens_fn` to condition on"
+            )
+        return _AllOf(parts)
+
+    def _grammar_constraint(self, grammar: Grammar, request: Request) -> Constraint:
+        if self.tokenizer is None:
+            raise InputError("a grammar is matched against the text of each token: pass `tokenizer`")
+        config = request.config
+        # BART and its kin write their BOS themselves.
+        openers = (
+            _ids(config.forced_bos_token_id)
+            + _ids(config.bos_token_id) * request.model.config.is_encoder_decoder
+        )
+        return GrammarConstraint(
+            grammar, self.tokenizer, texts(request, self.tokenizer), _ids(config.eos_token_id), openers
+        )
+
+
+def texts(request: Request, tokenizer: Any) -> Text:
+    """Texts as `Samples.texts` will give them."""
+
+    @functools.cache
+    def after_prompt(index: int) -> Callable[[tuple[int, ...]], str]:
+        return TextDecoder(tokenizer, request.settings).after(request.prompts[index].tolist())
+
+    return lambda index, tokens: after_prompt(index)(tokens)
+
+
+class _Masking(StatefulLogitsProcessor):
+    def __init__(self, constraint: Constraint) -> None:
+        self._constraint = constraint
+
+    def start(self, index: int) -> Any:
+        return self._constraint.start(index)
+
+    def advance(self, state: Any, token: int) -> Any:
+        return self._constraint.advance(state, token)
+
+    def process(self, states: Sequence[Any], scores: Tensor) -> Tensor:
+        return scores.masked_fill(
+            ~self._constraint.allowed(states, scores.shape[1]).to(scores.device), -math.inf
+        )
+
+
+@dataclass(frozen=True)
+class _Catalogue:
+    """`prefix_allowed_tokens_fn`, with its two arguments as the state."""
+
+    function: Callable[[int, Tensor], list[int]]
+    prompts: Tensor
+
+    def start(self, index: int) -> tuple[int, Tensor]:
+        return index, self.prompts[index]
+
+    def advance(self, state: tuple[int, Tensor], token: int) -> tuple[int, Tensor]:
+        return state[0], F.pad(state[1], (0, 1), value=token)
+
+    def allowed(self, states: Sequence[tuple[int, Tensor]], vocab_size: int) -> Tensor:
+        return allowed_mask([self.function(*state) for state in states], vocab_size)
+
+    def is_complete(self, state: Any) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class _AllOf:
+    parts: list[Constraint]
+
+    def start(self, index: int) -> list[Any]:
+        return [part.start(index) for part in self.parts]
+
+    def advance(self, state: list[Any], token: int) -> list[Any]:
+        return [part.advance(own, token) for part, own in zip(self.parts, state, strict=True)]
+
+    def allowed(self, states: Sequence[list[Any]], vocab_size: int) -> Tensor:
+        by_part = zip(self.parts, zip(*states, strict=True), strict=True)
+        return functools.reduce(torch.logical_and, (part.allowed(own, vocab_size) for part, own in by_part))
+
+    def is_complete(self, state: list[Any]) -> bool:
+        return all(part.is_complete(own) for part, own in zip(self.parts, state, strict=True))
+
+
+def _is_catalogue(processor: Any) -> bool:
+    return type(processor) is PrefixConstrainedLogitsProcessor
+
+
+def _ids(setting: Any) -> list[int]:
+    return [] if setting is None else torch.as_tensor(setting).flatten().tolist()

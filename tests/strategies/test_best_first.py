@@ -1,0 +1,153 @@
+"""The conditional search, against enumeration."""
+
+import math
+from collections import defaultdict
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_samples import assert_unbiased, coverage, values_of
+from toys import EOS, assert_follows, drawn, markov_law, markov_model, ordered_pair_law, random_logits
+
+from sbs_decode import stochastic_beam_search
+from sbs_decode.core.noise import root_keys
+from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.errors import InputError, SearchBudgetError, UndefinedDistributionError
+from sbs_decode.strategies import best_first
+from sbs_decode.strategies.best_first import conditional_search
+from sbs_decode.strategies.distinct import Selection
+
+LOGITS, LENGTH = random_logits(4, seed=3, scale=0.8), 4
+
+
+def is_valid(tokens):
+    return 0 in tokens and tokens[-1] != 2 and (3, 3) not in pairwise(tokens)
+
+
+LAW = {tokens: log_prob for tokens, log_prob in markov_law(LOGITS, LENGTH).items() if is_valid(tokens)}
+TOTAL = sum(map(math.exp, LAW.values()))
+
+
+class Rules:
+    """No token 3 after another, and no EOS before a 0. The last rule shows only at the end."""
+
+    def start(self, index):
+        return ()
+
+    def advance(self, state, token):
+        return (*state, token)
+
+    def allowed(self, states, vocab_size):
+        mask = torch.ones(len(states), vocab_size, dtype=torch.bool)
+        mask[:, 3] = torch.tensor([state[-1:] != (3,) for state in states])
+        mask[:, EOS] = torch.tensor([0 in state for state in states])
+        return mask
+
+    def is_complete(self, state):
+        return is_valid(state)
+
+
+def spell(tokens):
+    return "".join("a_bb"[token] for token in tokens if token != EOS)
+
+
+def zeros(tokens):
+    return tokens.count(0)
+
+
+def condition(k, repeats=1, seed=0, model=None, rules=None, budget=None, **options):
+    engine = SequenceModelEngine(model or markov_model(LOGITS, LENGTH))
+    keys, selection = root_keys(seed, 1, repeats), Selection(**options)
+    return conditional_search(
+        engine, keys, rules or Rules(), lambda _, tokens: spell(tokens), selection, [k] * repeats, budget
+    ).by_key()
+
+
+@pytest.mark.parametrize(("distinct_by", "key"), [("tokens", tuple), ("text", spell)])
+def test_ordered_pairs_follow_the_conditional_distribution(distinct_by, key):
+    law = defaultdict(float)
+    for tokens, log_prob in LAW.items():
+        law[key(tokens)] += math.exp(log_prob) / TOTAL
+    samples = condition(2, 3000, distinct_by=distinct_by)
+    pairs = [tuple(map(key, rows)) for rows in drawn(samples)]
+    assert_follows(pairs, ordered_pair_law({name: math.log(p) for name, p in law.items()}))
+    assert_follows([first for first, _ in pairs], law)
+
+
+@pytest.mark.parametrize("options", [{}, {"distinct_by": "text"}, {"distinct_by": len, "max_draws": 4}])
+def test_unnormalised_weights_are_unbiased_and_intervals_hold(options):
+    samples = condition(3, 1500, **options)
+    assert samples.capped.any() == ("max_draws" in options)
+    acceptance, draws = samples.acceptance, samples.draws
+    estimate = draws.estimate(values_of(zeros, draws), bounds=(1, 4))
+    truth = sum(math.exp(log_prob) * zeros(tokens) for tokens, log_prob in LAW.items())
+    assert_unbiased(acceptance.value, TOTAL)
+    assert_unbiased(acceptance.value * estimate.value, truth)
+    assert coverage(acceptance.interval, TOTAL) > 0.93
+    assert coverage(estimate.interval, truth / TOTAL) > 0.93
+    assert coverage(acceptance.bounds, TOTAL) == coverage(estimate.bounds, truth / TOTAL) == 1
+
+
+@given(st.integers(0, 10**6), st.integers(4, 9), st.integers(1, 30), st.sampled_from([0.05, 1.0]))
+def test_the_draws_are_the_valid_ones_of_an_unconstrained_search(seed, vocab_size, k, temperature):
+    model = markov_model(random_logits(vocab_size, seed), 3, temperature=temperature)
+    free = stochastic_beam_search(model, vocab_size**3, seed)
+    places = [place for place, tokens in enumerate(drawn(free)[0]) if is_valid(tokens)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(best_first, "_LISTED_CHILDREN", 1 + seed % 4)
+        samples = condition(k, seed=seed, model=model)
+    expected = free.take(torch.tensor([(places + [-1] * k)[:k]]))
+    for name in ("tokens", "token_log_probs", "token_entropies", "log_probs", "gumbels", "truncated"):
+        torch.testing.assert_close(samples[name], expected[name])
+    threshold = free.gumbels[0, places[k]] if k < len(places) else -math.inf
+    assert samples.draws.threshold == pytest.approx(float(threshold))
+    assert samples.draws.log_unsampled_mass >= free.log_probs[0, places[k:]].logsumexp(0) - 1e-9
+
+
+def test_the_whole_support_gives_exact_probabilities():
+    samples = condition(len(LAW) + 1)
+    expected = [math.exp(LAW[tokens]) / TOTAL for tokens in drawn(samples)[0]]
+    assert samples.weights()[0].tolist() == pytest.approx([*expected, 0])
+    assert [float(end) for end in samples.acceptance.interval] == pytest.approx([TOTAL] * 2)
+    assert not samples.capped
+    head, fewer = samples.head(3), condition(3)
+    torch.testing.assert_close(head.weights(), fewer.weights())
+
+
+def test_the_search_for_a_key_that_does_not_exist_ends_early_with_little_bias():
+    samples = condition(2, 100, distinct_by=lambda text: text.count("a") > 1)
+    truth = sum(math.exp(log_prob) * (zeros(tokens) > 1) for tokens, log_prob in LAW.items()) / TOTAL
+    assert samples.draws.valid.sum(1).max() < len(LAW)
+    assert (samples.acceptance.value.mean() / TOTAL - 1).abs() < 0.002
+    assert (samples.estimate(values_of(zeros, samples) > 1).value.mean() - truth).abs() < 0.002
+
+
+def test_the_budget_is_an_error_that_names_the_way_out():
+    needed = int(condition(5).expansions)
+    assert drawn(condition(5, budget=needed)) == drawn(condition(5))
+    with pytest.raises(SearchBudgetError, match=rf"{needed - 1} .*`max_expansions`.*`conditional=False`"):
+        condition(5, budget=needed - 1)
+
+
+def test_an_impossible_condition_and_undefined_logits_are_errors():
+    rules = Rules()
+    rules.is_complete = lambda state: False
+    with pytest.raises(UndefinedDistributionError, match="no valid output of up to 4 tokens"):
+        condition(1, rules=rules)
+    with pytest.raises(UndefinedDistributionError, match="NaN"):
+        condition(9, model=markov_model(LOGITS.index_fill(0, torch.tensor(0), math.nan), LENGTH))
+
+
+def test_what_needs_normalised_probabilities_is_refused_by_name():
+    result = condition(3)
+    for samples in (result, result.draws):
+        with pytest.raises(InputError, match="`entropy` needs normalised"):
+            samples.entropy()
+        with pytest.raises(InputError, match="REINFORCE needs normalised"):
+            samples.reinforce_coefficients(samples.lengths)
+        with pytest.raises(InputError, match="`target` needs normalised"):
+            samples.weights(target=samples.log_probs)
+        with pytest.raises(InputError, match="unordered_set"):
+            samples.weights("unordered_set")
