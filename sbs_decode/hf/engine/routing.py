@@ -76,9 +76,11 @@ def _attention(
     attention_mask: Any = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    # Where SDPA accepts these options it ignores them, and a route must compute the same.
+    in_force = options if stock == "eager" else options | {"softcap": None, "s_aux": None}
     if (
         _current.route
-        and (output := _current.route(module, query, key, value, attention_mask, options)) is not None
+        and (output := _current.route(module, query, key, value, attention_mask, in_force)) is not None
     ):
         return output, None
     return compat.stock_attention(module, stock)(module, query, key, value, attention_mask, **options)

@@ -10,7 +10,9 @@ from toys import assert_rescores, drawn, padded_batch
 from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 
 from sbs_decode import optimize, sample
+from sbs_decode.hf import compat
 from sbs_decode.hf.engine import linear
+from sbs_decode.hf.quirks import quirks
 from sbs_decode.strategies.stochastic_beam import traced_search
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
@@ -205,6 +207,8 @@ def test_speech_and_images_rescore(build, prepare):
 @pytest.mark.parametrize("model_type", ["blip", "blip-2", "instructblip", "git", "llava", "pix2struct"])
 def test_captioners_rescore_with_the_whole_gradient_and_extend(model_type):
     model, inputs = captioner(model_type)
+    if compat.transformers_version() < quirks(model).min_transformers:
+        pytest.skip("this version of transformers is refused")
     samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=5, suppress_tokens=UNUSED_TOKENS)
     assert_plain(model, inputs, samples)
     checks.assert_extends(model, inputs, samples, suppress_tokens=UNUSED_TOKENS)

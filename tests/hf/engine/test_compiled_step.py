@@ -10,6 +10,7 @@ from toys import EOS, drawn, padded_batch
 from transformers import AutoModelForSeq2SeqLM
 
 from sbs_decode import optimize, sample
+from sbs_decode.hf import compat
 from sbs_decode.hf.engine import fixed_rows
 from sbs_decode.hf.engine import model as engine
 
@@ -56,6 +57,8 @@ def assert_same_as_plain(samples, model, prompts, **settings):
 )
 def test_the_step_is_one_graph_that_serves_a_whole_bucket(model_type, options, settings, as_on_cuda):
     model = optimize(tiny_model(model_type, **options))
+    if compat.transformers_version() < (5, 27) and not compat.can_be_one_graph(model):
+        pytest.skip("this version of transformers cannot compile it")
     for seed, lengths in enumerate([(2, 5), (19, 7), (4, 4)]):
         prompts, calls = random_prompts(*lengths), len(as_on_cuda.replays)
         samples = as_on_cuda(model, prompts, seed=seed, **settings)
