@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+import os
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from sbs_decode.container import batching, display, storage
+from sbs_decode.container.fields import BATCHED, field_names, filler, joined, mapped
 from sbs_decode.core.checks import check_count
-from sbs_decode.core.devices import float64_device
 from sbs_decode.core.history import History
 from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError
@@ -76,6 +77,8 @@ class Samples(ModelOutput):
     max_length: Tensor | None = _per("input")
     """`[B]`: the limit on `lengths`. With `vocab_size` it bounds the entropy of the sequences not drawn."""
     vocab_size: Tensor | None = _per("input")
+    root_keys: Tensor | None = _per("input")
+    """`[B]`: the key that fixes each search's noise, wherever its input stands in a batch."""
     draws: Samples | None = _per("sample")
     """Under `distinct_by`, `accept` or a condition: all that was drawn, which holds the threshold."""
     key_ranks: Tensor | None = _per("row", -1)
@@ -121,7 +124,7 @@ class Samples(ModelOutput):
             {"pad_token_id": pad_token_id} if pad_token_id else {}
         )
         # Copies made outside inference mode can take part in autograd.
-        fields = draw._map(Tensor.clone, "token", "row", "input")
+        fields = mapped(draw, Tensor.clone, *BATCHED)
         return cls._laid_out(prompts, settings=settings, **fields)
 
     @property
@@ -145,10 +148,10 @@ class Samples(ModelOutput):
     def take(self, rows: Tensor) -> Samples:
         """The rows `[B, m]` of each input, with -1 for a filler. They have no threshold."""
         inputs = torch.arange(len(rows), device=rows.device)[:, None]
-        fields = self._map(lambda field: field[inputs, rows], "token", "row")
+        fields = mapped(self, lambda field: field[inputs, rows], "token", "row")
         for name, field in fields.items():
             where = (rows < 0).view(*rows.shape, *[1] * (field.ndim - 2))
-            fields[name] = field.masked_fill(where, self.__dataclass_fields__[name].metadata["filler"])
+            fields[name] = field.masked_fill(where, filler(self, name))
         return self._with_rows(fields)
 
     def cut(self, counts: Sequence[int] | Tensor) -> Samples:
@@ -182,21 +185,39 @@ class Samples(ModelOutput):
 
     def followed_by(self, more: Samples) -> Samples:
         """The rows of both, input by input. As for `take`, the result has no threshold."""
-        return self._with_rows(_joined([self, more], 1, "token", "row"))
+        return self._with_rows(joined([self, more], 1, "token", "row"))
 
     def select(self, inputs: Any) -> Samples:
-        """The samples of some inputs, given by an index, a list of indices, a slice or a mask."""
-        index = torch.arange(len(self.valid))[inputs.cpu() if torch.is_tensor(inputs) else inputs].reshape(-1)
-        fields = self._map(lambda field: field[index], "token", "row", "input")
-        draws = self.draws and self.draws.select(index)
-        return self._laid_out(self.prompts[index], settings=dict(self.settings), draws=draws, **fields)
+        """Some of the B samples, given by an index, a list of indices, a slice or a mask `[B]`.
+
+        Each counts as an input of its own from then on, even if it was one of an input's `repeats`.
+        """
+        return batching.select(self, inputs)
+
+    @classmethod
+    def cat(cls, parts: Iterable[Samples]) -> Samples:
+        """The inputs of all parts, in order. They may differ in k, seed, `repeats` and length limit."""
+        return batching.cat(cls, parts)
 
     def to(self, device: torch.device | str) -> Samples:
-        """The sample on another device."""
-        state = float64_device(torch.device(device))
-        fields = self._map(lambda field: field.to(state), "token", "row", "input")
-        draws = self.draws and self.draws.to(device)
-        return self._laid_out(self.prompts.to(device), settings=dict(self.settings), draws=draws, **fields)
+        """The sample on another device. Apple's MPS, which has no float64, gets only `sequences`."""
+        return batching.move(self, device)
+
+    def records(self, tokenizer: Any = None) -> list[dict[str, Any]]:
+        """One dict of plain values per row, without the fillers. It has a `text` given a tokenizer."""
+        return display.records(self, tokenizer)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file. An earlier one is replaced only once the new one is complete."""
+        storage.save(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Samples:
+        """Read a file that `save` wrote, onto the CPU."""
+        return storage.load(cls, path)
+
+    def __repr__(self) -> str:
+        return display.summary(self)
 
     def weights(self, method: Method | None = None, *, target: Any = None) -> Tensor:
         """`[B, k]` float64: Σ weight·f estimates the expectation of f. Arguments are as for `estimate`."""
@@ -290,18 +311,9 @@ class Samples(ModelOutput):
             for prompt, rows, lengths in inputs
         ]
 
-    def _map(self, function: Callable[[Tensor], Tensor], *kinds: str) -> dict[str, Any]:
-        """`function` of each field that is set and has one entry per one of `kinds`."""
-        values = {name: self[name] for name in _names(kinds) if name in self}
-        return {
-            name: Trace(*map(function, value)) if isinstance(value, Trace) else function(value)
-            for name, value in values.items()
-        }
-
     def _with_rows(self, fields: dict[str, Any]) -> Samples:
-        kept = {
-            name: getattr(self, name) for name in ("inputs_digest", "max_length", "vocab_size", "expansions")
-        }
+        names = ("root_keys", "inputs_digest", "max_length", "vocab_size", "expansions")
+        kept = {name: getattr(self, name) for name in names}
         return self._laid_out(self.prompts, settings=dict(self.settings), **kept, **fields)
 
     @classmethod
@@ -309,7 +321,7 @@ class Samples(ModelOutput):
         """Cut the fields to the longest row, pad the tokens, and derive the two flat fields."""
         lengths = fields["lengths"]
         longest = int(lengths.max()) if lengths.numel() else 0
-        fields |= {name: fields[name][..., :longest] for name in _names(["token"]) if name in fields}
+        fields |= {name: fields[name][..., :longest] for name in field_names(cls, "token") if name in fields}
         is_padding = torch.arange(longest, device=lengths.device) >= lengths[..., None]
         fields["tokens"] = fields["tokens"].masked_fill(
             is_padding, fields["settings"].get("pad_token_id") or 0
@@ -320,18 +332,3 @@ class Samples(ModelOutput):
                 [prompts.repeat_interleave(lengths.shape[1], 0), sequences.to(prompts.device)], 1
             )
         return cls(sequences, fields["log_probs"].flatten(), **fields)
-
-
-def _names(kinds: Collection[str]) -> list[str]:
-    return [each.name for each in dataclasses.fields(Samples) if each.metadata.get("per") in kinds]
-
-
-def _joined(parts: Sequence[Samples], dim: int, *kinds: str) -> dict[str, Any]:
-    """The fields of these kinds that all parts have, concatenated along `dim`."""
-    longest, per_token = max(part.tokens.shape[2] for part in parts), _names(["token"])
-
-    def padded(name: str, part: Samples) -> Tensor:
-        return F.pad(part[name], (0, longest - part.tokens.shape[2])) if name in per_token else part[name]
-
-    names = [name for name in _names(kinds) if all(name in part for part in parts)]
-    return {name: torch.cat([padded(name, part) for part in parts], dim) for name in names}

@@ -44,6 +44,10 @@ class Trace(NamedTuple):
         return Trace(*(torch.cat(pair, 1) for pair in zip(self, earlier, strict=True)))
 
 
+EMPTY_SLOT = (-math.inf, -math.inf, 0, 0, -math.inf, -math.inf)
+"""The value in each field of a `Trace` that stands for no node."""
+
+
 class TraceRecorder:
     """Observes the steps of a search."""
 

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from sbs_decode.core.checks import counts_per_input
-from sbs_decode.core.noise import root_keys
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.estimators.weights import refuse_own_weights
 from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.arguments import check_can_run_alone
 from sbs_decode.hf.generate.request import Request
-from sbs_decode.hf.recorded import logit_rounding, recorded_arguments
+from sbs_decode.hf.recorded import check_input_count, logit_rounding, recorded_arguments
 from sbs_decode.hf.sampling import run
 from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
@@ -55,16 +54,11 @@ def extend(
     tolerance = 3 * logit_rounding(model) ** 0.5 / min(1, samples.settings["temperature"])
 
     def search(request: Request, digests: list[int]) -> Samples:
-        if len(digests) * repeats != len(samples.valid):
-            raise ChangedModelError
+        check_input_count(samples, len(digests))
         if samples.trail is not None and "callbacks" not in samples.settings:
             engine = ModelEngine().prefill(restriction.applied_to(request), max(1, *counts), repeats)
             return continue_search(engine, samples, counts, tolerance)
-        keys = (
-            samples.trail.keys[:, 0]
-            if samples.trail
-            else root_keys(samples.settings["seed"], len(digests), repeats, digests)
-        )
+        keys = samples["root_keys"].reshape(-1, repeats)
         if samples is not draws:
             sizes = [*map(operator.add, draws["keys_wanted"].tolist(), counts)]
             return selected_search(request, keys, sizes, selection, restriction, earlier=draws)
@@ -77,6 +71,9 @@ def extend(
     search_settings |= restriction.settings
     longer = run(model, recorded_arguments(model, samples, inputs, generate_kwargs), search, search_settings)
     if not _starts_alike((longer.draws or longer).to("cpu"), draws.to("cpu"), tolerance):
+        raise ChangedModelError
+    # A decoder-only model's prompts may be padded differently, and their digest stands for them.
+    if model.config.is_encoder_decoder and not torch.equal(longer.prompts.cpu(), samples.prompts.cpu()):
         raise ChangedModelError
     return longer
 
@@ -95,7 +92,7 @@ def _starts_alike(longer: Samples, original: Samples, tolerance: float) -> bool:
     if original.key_ranks is not None:  # a lower `max_draws` may keep fewer
         sizes = sizes.minimum(longer.valid.sum(1))
     longer, original = longer.cut(sizes), original.cut(sizes)
-    exact = {"inputs_digest", "sequences", "lengths", "key_ranks"} & original.keys()
+    exact = {"inputs_digest", "tokens", "lengths", "key_ranks"} & original.keys()
     return (
         longer.settings | _LIMITS == original.settings | _LIMITS
         and all(torch.equal(longer[name], original[name]) for name in exact)

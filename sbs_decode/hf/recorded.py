@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from sbs_decode.container.batching import has_mixed_limits
 from sbs_decode.core.noise import resolve_seed
 from sbs_decode.errors import InputError
 from sbs_decode.hf.generate.arguments import call_arguments
@@ -27,6 +28,11 @@ def recorded_arguments(
 ) -> dict[str, Any]:
     """The caller's arguments, with the sample's settings for those left out. `unused` are not needed."""
     arguments = _without_search_arguments(samples, arguments)
+    if has_mixed_limits(samples):
+        raise InputError(
+            "this sample joins inputs with different length limits, which no one call can apply: "
+            "`select` those with the same `max_length`"
+        )
     for name in samples.settings.get("callbacks", ()):
         if name not in arguments and name not in unused:
             raise InputError(f"the sample was drawn with `{name}`, which it cannot record: pass it again")
@@ -57,6 +63,11 @@ def recorded_arguments(
         name: None for name, value in left_out.items() if value is None and name not in OFF_UNLESS_PASSED
     }
     return call_arguments(model, inputs, arguments | turned_off | {"generation_config": config})
+
+
+def check_input_count(samples: Samples, count: int) -> None:
+    if count != (expected := len(samples.valid) // samples.settings.get("repeats", 1)):
+        raise InputError(f"got {count} inputs, and the sample was drawn for {expected}")
 
 
 def logit_rounding(model: Any) -> float:

@@ -20,7 +20,7 @@ from sbs_decode.hf.generate.callbacks import adapt
 from sbs_decode.hf.generate.gradients import gradients_in_generate
 from sbs_decode.hf.generate.request import Request, with_request
 from sbs_decode.hf.quirks import quirks
-from sbs_decode.hf.recorded import logit_rounding, recorded_arguments
+from sbs_decode.hf.recorded import check_input_count, logit_rounding, recorded_arguments
 from sbs_decode.hf.sampling import origin
 from sbs_decode.hf.support import uncovered
 from sbs_decode.samples import Samples
@@ -63,8 +63,7 @@ def _refuse_gradient(model_name: str, gradient: Tensor) -> None:
 
 def _log_probs(request: Request, samples: Samples) -> Tensor:
     prompts, (searches, k, longest) = request.prompts, samples.tokens.shape
-    if len(prompts) != (expected := searches // samples.settings.get("repeats", 1)):
-        raise InputError(f"got {len(prompts)} inputs, and the sample was drawn for {expected}")
+    check_input_count(samples, len(prompts))
     if longest > request.max_new_tokens:
         raise InputError(f"the sample has {longest} new tokens, and the limit is {request.max_new_tokens}")
     tokens, lengths = (rows.flatten(0, 1).to(prompts.device) for rows in (samples.tokens, samples.lengths))

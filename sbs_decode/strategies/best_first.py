@@ -155,6 +155,7 @@ class BestFirst:
 
     def __init__(self, engine: Engine, keys: Tensor, constraint: Constraint, budget: int) -> None:
         self._engine, self._constraint, self._budget = engine, constraint, budget
+        self._root_keys = keys.flatten().to(engine.device)
         self._searches = [_Search(search // keys.shape[1]) for search in range(keys.numel())]
         for search, key, gumbel in zip(
             self._searches, keys.flatten().tolist(), Nodes.roots(keys, 1).gumbels[:, 0].tolist(), strict=True
@@ -288,6 +289,7 @@ class BestFirst:
             ).logsumexp(1),
             max_length=lengths.new_full([len(drawn)], engine.max_length),
             vocab_size=lengths.new_full([len(drawn)], self._vocab_size),
+            root_keys=self._root_keys,
             expansions=lengths.new_tensor([search.expansions for search in searches]),
             settings={"conditional": True},
         )

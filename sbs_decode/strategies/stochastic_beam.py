@@ -31,4 +31,5 @@ def traced_search(engine: Engine, keys: Tensor, k: int, policy: Policy = select)
         threshold=trace.threshold,
         log_unsampled_mass=trace.log_unsampled_mass,
         trail=trace,
+        root_keys=trace.keys[:, 0],
     )

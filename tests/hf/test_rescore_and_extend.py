@@ -167,11 +167,12 @@ def test_extending_with_anything_else_is_refused(build):
     for other_model, arguments in [
         (build(seed=1), inputs),
         (model, padded_batch(model, PROMPTS[::-1])),
-        (model, padded_batch(model, PROMPTS[:1])),
         (model, inputs | {"temperature": 0.98}),
     ]:
         with pytest.raises(ValueError, match="the model, inputs or settings differ"):
             extend(other_model, first, **arguments, n=2)
+    with pytest.raises(ValueError, match="got 1 inputs, and the sample was drawn for 2"):
+        extend(model, first, **padded_batch(model, PROMPTS[:1]), n=2)
 
 
 def test_what_rescoring_cannot_do_is_named():

@@ -168,7 +168,7 @@ def settings_in_force(
         if (value := getattr(config, name)) is None:  # it may have moved into a processor or a criterion
             value = passed_or_shipped(name, model, arguments)
         if value is not None or _shipped(name, model) is not None:
-            settings[name] = value
+            settings[name] = value.tolist() if hasattr(value, "tolist") else value
     # Code is not recorded, so the settings only name what a replay must be given again.
     if callbacks := [name for name in _CALLBACKS if arguments.get(name)]:
         settings["callbacks"] = callbacks

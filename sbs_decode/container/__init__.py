@@ -1,0 +1,1 @@
+"""`Samples` as a container: selecting, joining, moving, showing and storing it."""
