@@ -42,6 +42,7 @@ SETTINGS = {"k": 3, "seed": 0, "max_new_tokens": 6}
 CPU_SECONDS, MEMORY_BYTES = 40, 6 * 2**30
 
 RIGHT, AS_STOCK, REFUSED = "right", "as stock sampling", "refused"
+NO_GRADIENT = "gradient refused"
 WRONG, FAILED, NOT_BUILT = "WRONG", "FAILED", "not built"
 
 
@@ -86,7 +87,10 @@ def check_text(model) -> Finding:
     checks.assert_any_depths_agree(model, inputs, samples)
     checks.assert_extends(model, inputs, samples)
     plain_total = (lambda: checks.plain_text_total(model, prompts, samples)) if is_plain else None
-    checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
+    try:
+        checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
+    except UnsupportedError as error:
+        return Finding(NO_GRADIENT, uses_tree, repr(error))
     return Finding(RIGHT if is_plain else AS_STOCK, uses_tree)
 
 

@@ -71,6 +71,7 @@ _QUIRKS = {
     "xlm": Quirks(can_teacher_force=False),
     "xlnet": Quirks(can_teacher_force=False),
     "xlstm": Quirks(reorder_cache=_reorder_rnn_state),
+    "zamba2": Quirks(can_teacher_force=False),  # only its pass over a sequence clamps the time step
 }
 
 

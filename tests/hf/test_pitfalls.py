@@ -149,6 +149,18 @@ def test_inputs_embeds_rescore(model_type):
     assert_rescores(model, PROMPTS, samples)
 
 
+def test_a_model_outside_the_attention_interface_holds_a_long_prompt_once():
+    model, stored = tiny_model("bloom"), []
+
+    def note(module, args, kwargs):
+        cache = next(each for each in kwargs.values() if hasattr(each, "layers"))
+        stored.append(getattr(cache.layers[0], "_keys", None))
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    sample(model, torch.tensor(random_prompts(500)), k=8, seed=0, max_new_tokens=3)
+    assert (stored[-1].shared.shape[::2], stored[-1].own_length) == ((1, 500), 2)
+
+
 @pytest.mark.parametrize("window", [None, 1024])
 def test_a_long_prompt_is_run_and_held_once(window):
     model, rows = tiny_model("mistral", sliding_window=window, head_dim=64, num_key_value_heads=4), []

@@ -34,7 +34,14 @@ def _for_one_batch(request: Request, tokens: Tensor) -> Tensor:
     ids = torch.cat([prompts, tokens[:, :-1]], 1)
     if quirks(model).can_teacher_force and not rescales_positions(request):
         return _in_one_pass(model, ids, tokens.shape[1], kwargs)
-    return _step_by_step(request, ids, kwargs)
+    # A recurrent cache overwrites its state in place, which the backward pass still needs.
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def save(tensor: Tensor) -> Tensor:
+        return tensor.detach() if tensor.untyped_storage().data_ptr() in weights else tensor.detach().clone()
+
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        return _step_by_step(request, ids, kwargs)
 
 
 def _in_one_pass(model: Any, ids: Tensor, count: int, kwargs: dict[str, Any]) -> Tensor:

@@ -54,8 +54,8 @@ class Reordering:
 class _Rows:
     """One layer's keys or values: an optional shared part, then each row's own in a buffer with room."""
 
-    def __init__(self, prefilled: Tensor, share: bool, by_token: bool) -> None:
-        self.by_token = by_token
+    def __init__(self, prefilled: Tensor, share: bool, is_routed: bool, by_token: bool) -> None:
+        self.is_routed, self.by_token = is_routed, by_token
         self.shared = prefilled.contiguous() if share else None
         self.buffer = prefilled[:, :, :0] if share else prefilled
         self.rows, _, self.own_length, _ = self.buffer.shape
@@ -94,10 +94,13 @@ class _Rows:
             self.buffer, self.own_length = self.buffer[:, :, excess:], self.own_length - excess
 
     def read(self) -> Tensor:
-        """The rows, or with a shared part a placeholder that tells `attend_to_parts` where they are."""
+        """The rows. With a shared part, a routed layer gives a placeholder that tells where the parts are."""
         own = self.buffer[: self.rows, :, : self.own_length]
         if self.shared is None:
             return own
+        if not self.is_routed:  # the copies last for one layer's attention
+            copies = self.shared.index_select(0, self.reordering.inputs.to(own.device))
+            return torch.cat([copies, own], 2) if self.own_length else copies
         whole = placeholder(own, self.rows, own.shape[1], self.length, own.shape[3])
         vars(whole)["parts"] = self.shared, own, self.reordering
         return whole
@@ -138,10 +141,10 @@ def attend_to_parts(
 class RowLayer(DynamicLayer):
     """Takes the place of a prefilled `DynamicLayer`, which it leaves untouched."""
 
-    def __init__(self, prefilled: Any, share: bool, by_token: bool) -> None:
+    def __init__(self, prefilled: Any, share: bool, is_routed: bool, by_token: bool) -> None:
         vars(self).update(vars(prefilled), keys=None, values=None)
-        self._keys = _Rows(prefilled.keys, share, by_token)
-        self._values = _Rows(prefilled.values, share, by_token)
+        self._keys = _Rows(prefilled.keys, share, is_routed, by_token)
+        self._values = _Rows(prefilled.values, share, is_routed, by_token)
 
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
@@ -197,7 +200,7 @@ def row_cache(prefilled: Any, prefill: Prefill) -> Any:
         if type(layer) not in _ROW_LAYERS or not layer.get_seq_length() or layer.keys.ndim != 4:
             return copy_of(layer)
         return _ROW_LAYERS[type(layer)](
-            layer, id(layer) in routed and layer.keys.shape[2] >= min_shared, by_token
+            layer, layer.keys.shape[2] >= min_shared, id(layer) in routed, by_token
         )
 
     layers = [

@@ -94,14 +94,16 @@ def test_wide_layers_take_the_fast_path():
     assert classes == {linear.FastLinear}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bamba", "xlm", "t5", "marian", "fsmt"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "bamba", "zamba2", "xlm", "t5", "marian", "fsmt"])
 def test_rescore_its_gradient_and_extend(model_type):
     model = tiny_model(model_type, **SEQ2SEQ if model_type in ("t5", "marian", "fsmt") else {})
     prompts = random_prompts(2, 5)
     inputs = padded_batch(model, prompts)
     samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=5)
     plain_total = (
-        None if model_type in ("xlm", "fsmt") else lambda: checks.plain_text_total(model, prompts, samples)
+        None
+        if model_type in ("zamba2", "xlm", "fsmt")
+        else lambda: checks.plain_text_total(model, prompts, samples)
     )
     checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
     checks.assert_extends(model, inputs, samples)
