@@ -1,7 +1,7 @@
 """The errors that a user can cause. Any other exception is a fault of the program or of a library."""
 
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 
 class SbsDecodeError(Exception):
@@ -77,3 +77,23 @@ class IncompatibleVersionError(UnsupportedError):
 
 class MissingExtraError(SbsDecodeError, ModuleNotFoundError):
     """An optional dependency is not installed."""
+
+
+class EngineError(SbsDecodeError, RuntimeError):
+    """An engine such as a vLLM server cannot be reached, or answers with an error."""
+
+
+class UnfinishedError(EngineError):
+    """An engine failed in the middle of a batch. Nothing that it had drawn is lost."""
+
+    def __init__(self, cause: str, finished: list[int], samples: Any, resume: Callable[[], Any]) -> None:
+        super().__init__(cause)
+        self.finished = finished
+        """The places in the batch of the inputs that are done. Short outputs tend to finish first."""
+        self.samples = samples
+        """Their `Samples`, or None."""
+        self.resume = resume
+        """Call it to go on where each input stopped. It returns the `Samples` of the whole batch."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EngineError, self.args  # the searches stay in their own process

@@ -52,6 +52,9 @@ class Samples(ModelOutput):
     """`[B, k, T]`, with 0 for padding."""
     token_entropies: Tensor = _per("token")
     """`[B, k, T]`: the entropy of the distribution that each token was drawn from, with 0 for padding."""
+    token_log_residuals: Tensor | None = _per("token")
+    """`[B, k, T]`, set in place of the entropies by a search in rounds: the log-probability of the next
+    tokens that neither this row nor an earlier one takes. `extend` goes on from them."""
     lengths: Tensor = _per("row")
     """`[B, k]`: the number of generated tokens, the EOS included."""
     log_probs: Tensor = _per("row", -math.inf)
@@ -250,15 +253,15 @@ class Samples(ModelOutput):
         self,
         method: Method | None = None,
         *,
-        estimator: EntropyEstimator = "stepwise",
+        estimator: EntropyEstimator | None = None,
         bounds: Bounds | None = None,
         level: float = 0.95,
     ) -> Estimate:
         """The entropy of the distribution over sequences, in nats.
 
         `"surprisal"` is the paper's mean of -log p. `"stepwise"` has the same expectation: it adds up the
-        exact entropy of each step along the sequence. `bounds` is the range of that sum, which by default
-        follows from the length limit and the size of the vocabulary.
+        exact entropy of each step along the sequence, and is the default if the sample has them. `bounds` is
+        the range of that sum, which by default follows from the length limit and the size of the vocabulary.
         """
         return estimate_entropy(self, method, estimator, bounds, level)
 

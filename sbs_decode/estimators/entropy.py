@@ -15,8 +15,20 @@ EntropyEstimator = Literal["stepwise", "surprisal"]
 
 
 def estimate_entropy(
-    sample: Sample, method: Method | None, estimator: EntropyEstimator, bounds: Bounds | None, level: float
+    sample: Sample,
+    method: Method | None,
+    estimator: EntropyEstimator | None,
+    bounds: Bounds | None,
+    level: float,
 ) -> Estimate:
+    has_entropies = sample.token_entropies is not None
+    if estimator is None:
+        estimator = "stepwise" if has_entropies else "surprisal"
+    if estimator == "stepwise" and not has_entropies:
+        raise InputError(
+            'the "stepwise" estimator needs each step\'s whole distribution, which the engine of this sample '
+            'does not report: use "surprisal"'
+        )
     if estimator not in ("stepwise", "surprisal"):
         raise InputError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
     if is_conditional(sample):

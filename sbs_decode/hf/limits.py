@@ -1,5 +1,6 @@
 """How long a model's sequences can be, and how long they may grow when the caller does not say."""
 
+import warnings
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,14 @@ def default_max_new_tokens(positions: int | None, is_encoder_decoder: bool) -> i
     if positions is None:
         return DEFAULT_MAX_NEW_TOKENS
     return min(DEFAULT_MAX_NEW_TOKENS, positions if is_encoder_decoder else max(1, positions // 2))
+
+
+def warn_of_default_limit(limit: int) -> None:
+    warnings.warn(
+        f"some sequences were cut off at the default limit of {limit} tokens: "
+        "pass `max_new_tokens` to choose another",
+        stacklevel=1,
+    )
 
 
 def past_the_limit(model: Any, prompt_length: int, new_tokens: int) -> PositionLimitError:

@@ -1,6 +1,5 @@
 """`sample`: run a search on a transformers model."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -19,6 +18,7 @@ from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.arguments import call_arguments, check_can_run_alone, sample_size
 from sbs_decode.hf.generate.request import Request, with_request
 from sbs_decode.hf.generate.settings import passed, passed_or_shipped
+from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
@@ -122,11 +122,7 @@ def run(
         if request.config.forced_eos_token_id is not None:
             samples.truncated = samples.lengths == request.max_new_tokens
         if request.has_default_limit and samples.truncated.any():
-            warnings.warn(
-                f"some sequences were cut off at the default limit of {request.max_new_tokens} tokens: "
-                "pass `max_new_tokens` to choose another",
-                stacklevel=1,
-            )
+            warn_of_default_limit(request.max_new_tokens)
         return replace(samples, inputs_digest=origin(digests, checksums, samples)).by_key()
 
     with borrowed(model, checksums) as decoding_model:
