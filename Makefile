@@ -3,7 +3,7 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-oldest lint gpu-report
+.PHONY: demo test test-oldest test-vllm lint gpu-report
 
 demo: $(VENV)/installed
 	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
@@ -17,6 +17,9 @@ test-oldest:
 	grep -vE '^(tokenizers|huggingface.hub)==' constraints.txt \
 		| sed 's/^transformers==.*/transformers==5.17.0/' > .venv-oldest/constraints.txt
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt
+
+test-vllm: $(VENV)/installed-dev
+	scripts/vllm_server.sh $(BIN)/pytest tests/vllm/real_vllm.py
 
 # With the Python that is at hand, since a GPU machine has its own torch and may have no network.
 gpu-report:

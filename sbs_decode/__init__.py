@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sbs_decode.core.layouts import Prefixes as Prefixes
     from sbs_decode.core.sequence_model import SequenceModel as SequenceModel
+    from sbs_decode.dispatch import extend as extend
+    from sbs_decode.dispatch import sample as sample
     from sbs_decode.estimators.intervals import Estimate as Estimate
     from sbs_decode.estimators.mbr import minimum_bayes_risk as minimum_bayes_risk
     from sbs_decode.estimators.metrics import expected_score as expected_score
     from sbs_decode.grammars.grammar import Grammar as Grammar
     from sbs_decode.hf.engine.optimizing import optimize as optimize
-    from sbs_decode.hf.extending import extend as extend
     from sbs_decode.hf.generate.plugin import install as install
     from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor as StatefulLogitsProcessor
     from sbs_decode.hf.processor import StochasticBeamLogitsProcessor as StochasticBeamLogitsProcessor
-    from sbs_decode.hf.sampling import sample as sample
     from sbs_decode.hf.scoring import rescore as rescore
     from sbs_decode.samples import Samples as Samples
     from sbs_decode.strategies.stochastic_beam import stochastic_beam_search as stochastic_beam_search
+    from sbs_decode.vllm.engine import VLLM as VLLM
 
 # Names load on first use, because importing torch and transformers takes seconds.
 _MODULES = {
@@ -29,13 +30,14 @@ _MODULES = {
     "SequenceModel": "core.sequence_model",
     "StatefulLogitsProcessor": "hf.generate.stateful",
     "StochasticBeamLogitsProcessor": "hf.processor",
+    "VLLM": "vllm.engine",
     "expected_score": "estimators.metrics",
-    "extend": "hf.extending",
+    "extend": "dispatch",
     "install": "hf.generate.plugin",
     "minimum_bayes_risk": "estimators.mbr",
     "optimize": "hf.engine.optimizing",
     "rescore": "hf.scoring",
-    "sample": "hf.sampling",
+    "sample": "dispatch",
     "stochastic_beam_search": "strategies.stochastic_beam",
 }
 __all__ = list(_MODULES)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from fake_vllm import FakeServer, FakeVLLM, save_checkpoint
 from hypothesis import settings
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationMixin
 
@@ -31,3 +32,19 @@ def smollm():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(name, padding_side="left")
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """The model behind the stand-in for vLLM, its tokenizer, and their folder."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    return *save_checkpoint(folder), folder
+
+
+@pytest.fixture
+def vllm_server(tiny_checkpoint, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    monkeypatch.setattr("urllib3.Retry.get_backoff_time", lambda retry: 0.01)
+    server = FakeServer(FakeVLLM(*tiny_checkpoint))
+    yield server
+    server.stop()

@@ -1,0 +1,1 @@
+"""Sampling in rounds from a vLLM server, or from a vLLM engine in this process."""

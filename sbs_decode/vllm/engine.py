@@ -1,0 +1,84 @@
+"""`VLLM`: what `sample` takes in place of a model."""
+
+import os
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from sbs_decode.core.checks import check_count
+from sbs_decode.errors import InputError, InputTypeError, UnsupportedError
+from sbs_decode.strategies.rounds.batch import DEFAULT_CONCURRENCY
+from sbs_decode.vllm.backend import Backend, check_log_prob_mode
+from sbs_decode.vllm.in_process import InProcess
+from sbs_decode.vllm.server import Server
+
+
+class VLLM:
+    """A vLLM server or a `vllm.LLM`, which must report processed log-probabilities.
+
+    Args:
+        target: The server's URL, or the `LLM`.
+        model: The served model or adapter, if the server has several.
+        checkpoint: The Hub name or folder of the model, from which its tokenizer and configs are read, and
+            no weights. By default it is the one that the engine names.
+        api_key: By default, the environment's `VLLM_API_KEY`.
+        concurrency: The most requests that are in flight at once. One request holds up to k sequences.
+        timeout: The seconds that the server may take over a request, its wait in the queue included.
+        retries: How often a request is sent again after a timeout, a lost connection or a busy server.
+        top_log_probs: How many of each step's likeliest tokens to ask for. More save requests, and take
+            longer to send. It has no effect on the distribution.
+    """
+
+    def __init__(
+        self,
+        target: Any,
+        *,
+        model: str | None = None,
+        checkpoint: str | None = None,
+        api_key: str | None = None,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        timeout: float = 600.0,
+        retries: int = 8,
+        top_log_probs: int = 20,
+    ) -> None:
+        check_count("concurrency", concurrency)
+        check_count("retries", retries, least=0)
+        check_count("top_log_probs", top_log_probs)
+        if not timeout > 0:
+            raise InputError(f"timeout must be a number of seconds above 0, got {timeout!r}")
+        self.concurrency, self.top_log_probs = concurrency, top_log_probs
+        self.backend: Backend
+        revision = tokenizer = None
+        if isinstance(target, str):
+            api_key = os.environ.get("VLLM_API_KEY") if api_key is None else api_key
+            self.backend = Server(target, model, api_key, concurrency, timeout, retries)
+        elif hasattr(target, "llm_engine"):
+            self.backend, tokenizer = InProcess(target), target.get_tokenizer()
+            revision = target.llm_engine.model_config.revision
+        else:
+            raise InputTypeError(f"VLLM takes a URL or a `vllm.LLM`, got a {type(target).__name__}")
+        with self.backend.in_use():
+            check_log_prob_mode(self.backend.generate)
+
+        name = str(checkpoint or self.backend.checkpoint)
+        try:
+            config, self.generation_config = _load_configs(name, revision)
+            self.tokenizer: Any = tokenizer or AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            advice = "" if checkpoint else "; pass its Hub name or a folder on this machine as `checkpoint`"
+            raise InputError(f"cannot read the tokenizer and configs of {name!r}{advice}: {error}") from error
+        if config.is_encoder_decoder:
+            raise UnsupportedError("an encoder-decoder model cannot take a prefix of its output as a prompt")
+        self.vocab_size: int = config.get_text_config().vocab_size
+        self.backend.check_tokenizer(self.tokenizer)
+
+    def __repr__(self) -> str:
+        return f"VLLM({getattr(self.backend, 'url', 'LLM')}, model={self.backend.model!r})"
+
+
+def _load_configs(name: str, revision: str | None) -> tuple[Any, GenerationConfig]:
+    config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    try:
+        return config, GenerationConfig.from_pretrained(name, revision=revision or "main")
+    except OSError:  # the checkpoint has none, and transformers does the same then
+        return config, GenerationConfig.from_model_config(config)

@@ -1,0 +1,187 @@
+"""The client, against a stand-in server that fails in the ways that real ones do."""
+
+import pickle
+import random
+import threading
+import time
+
+import pytest
+from fake_vllm import FakeServer
+from toys import assert_rescores
+
+import sbs_decode
+from sbs_decode.errors import EngineError, InputError, InputTypeError, UnfinishedError
+
+PROMPTS = ["a", "b", "c", "ab", "ca", "cb"]
+KEY = "secret-0123"
+
+
+def sample(engine):
+    return sbs_decode.sample(engine, PROMPTS, k=5, seed=0, temperature=0.3, max_new_tokens=4)
+
+
+def is_sampling(body):
+    return "seed" in body
+
+
+def test_a_server_gives_the_models_probabilities(vllm_server, tiny_checkpoint):
+    samples = sample(sbs_decode.VLLM(vllm_server.url + "/v1/", top_log_probs=1))
+    model, tokenizer, _ = tiny_checkpoint
+    assert_rescores(model, tokenizer(PROMPTS)["input_ids"], samples, temperature=0.3)
+
+
+def test_retries_and_timeouts_change_nothing(vllm_server):
+    engine, chance = sbs_decode.VLLM(vllm_server.url, timeout=0.5, retries=20), random.Random(0)
+    expected, faults = sample(engine), set()
+
+    def interfere(handler, body):
+        if not is_sampling(body) or chance.random() > 0.4:
+            return False
+        faults.add(fault := chance.choice([429, 500, 503, "hang up", "hang up", "stall"]))
+        time.sleep(0.6 * (fault == "stall"))
+        return isinstance(fault, str) or handler.answer(fault, "busy")
+
+    vllm_server.interfere = interfere
+    samples = sample(engine)
+    assert len(faults) >= 3
+    assert samples.sequences.equal(expected.sequences)
+    assert samples.gumbels.equal(expected.gumbels)
+
+
+@pytest.mark.parametrize("mode", ["processed_logprobs", "raw_logprobs"])
+def test_a_server_may_restart_but_not_with_other_flags(vllm_server, mode):
+    engine = sbs_decode.VLLM(vllm_server.url, concurrency=1, retries=200)
+    expected, again = sample(engine), []
+
+    def restart(handler, body):
+        if is_sampling(body):
+            vllm_server.stop()
+            vllm_server.fake.mode = mode
+            threading.Timer(
+                0.05, lambda: again.append(FakeServer(vllm_server.fake, vllm_server.server_port))
+            ).start()
+        return is_sampling(body)
+
+    vllm_server.interfere = restart
+    if mode == "processed_logprobs":
+        assert sample(engine).sequences.equal(expected.sequences)
+    else:
+        with pytest.raises(InputError, match="--logprobs-mode"):
+            sample(engine)
+    again[0].stop()
+
+
+def test_finished_inputs_are_kept_and_the_rest_resume(vllm_server):
+    engine = sbs_decode.VLLM(vllm_server.url, concurrency=2, retries=1)
+    expected = sample(engine)
+    vllm_server.interfere = lambda handler, body: (
+        body["prompt"][0] == 4 and handler.answer(500, {"error": {"message": "EngineCore died"}})
+    )
+    with pytest.raises(UnfinishedError, match="status 500: EngineCore died") as caught:
+        sample(engine)
+    error = caught.value
+    assert error.finished[:3] == [0, 1, 2]
+    assert error.samples.sequences.equal(expected.select(error.finished).sequences)
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+    vllm_server.interfere, vllm_server.seen[:] = lambda handler, body: False, []
+    assert error.resume().sequences.equal(expected.sequences)
+    assert not any(body["prompt"] == [2] for *_, body in vllm_server.seen)
+
+
+def test_a_request_that_always_times_out_is_an_error(vllm_server):
+    engine = sbs_decode.VLLM(vllm_server.url, timeout=0.3, retries=1)
+    vllm_server.interfere = lambda handler, body: is_sampling(body) and not time.sleep(0.5)
+    with pytest.raises(UnfinishedError, match="timed out"):
+        sbs_decode.sample(engine, "a", k=2)
+    first, second = (body for *_, body in vllm_server.seen if is_sampling(body))
+    assert first == second
+
+
+def test_a_server_that_is_down_is_named(vllm_server):
+    vllm_server.stop()
+    with pytest.raises(EngineError, match=f"{vllm_server.url} does not answer"):
+        sbs_decode.VLLM(vllm_server.url)
+
+
+@pytest.mark.parametrize(
+    ("status", "content", "message"),
+    [
+        (
+            400,
+            {"error": {"message": "logit_bias is not supported"}},
+            "status 400: logit_bias is not supported",
+        ),
+        (200, "<html>", "did not send a completion"),
+        (200, {"choices": []}, "did not send a completion"),
+        (200, {"choices": [{"index": 0, "token_ids": [1], "logprobs": None}]}, "did not send a completion"),
+    ],
+)
+def test_a_reply_that_cannot_improve_is_not_retried(vllm_server, status, content, message):
+    vllm_server.interfere = lambda handler, body: bool(body) and handler.answer(status, content)
+    with pytest.raises(EngineError, match=message):
+        sbs_decode.VLLM(vllm_server.url)
+    assert len(vllm_server.seen) == 2
+
+
+def test_the_key_comes_from_the_argument_or_the_environment(vllm_server, monkeypatch):
+    vllm_server.api_key = KEY
+    with pytest.raises(EngineError, match="needs an API key"):
+        sbs_decode.VLLM(vllm_server.url)
+    monkeypatch.setenv("VLLM_API_KEY", KEY + "\n")
+    engine = sbs_decode.VLLM(vllm_server.url)
+    assert KEY not in repr(engine)
+    assert KEY.encode() not in pickle.dumps(sample(engine))
+    with pytest.raises(EngineError, match=r"refuses the API key$"):
+        sbs_decode.VLLM(vllm_server.url, api_key="other")
+
+
+def test_the_key_goes_nowhere_else_and_is_never_shown(vllm_server, monkeypatch):
+    other = FakeServer(vllm_server.fake)
+    monkeypatch.setenv("HTTP_PROXY", other.url)
+    for interfere, message in (
+        (lambda handler, body: handler.answer(307, "", Location=other.url + "/v1/models"), "status 307"),
+        (lambda handler, body: handler.answer(502, f"Bad gateway\n{handler.headers}"), r"Bearer \*\*\*"),
+    ):
+        vllm_server.interfere = interfere
+        with pytest.raises(EngineError, match=message) as caught:
+            sbs_decode.VLLM(vllm_server.url, api_key=KEY, retries=1)
+        assert KEY not in str(caught.value)
+    other.stop()
+    assert other.seen == []
+
+    address = vllm_server.url.removeprefix("http://")
+    for url, key in (
+        (f"http://me:{KEY}@{address}", None),
+        (f"{vllm_server.url}?key={KEY}", None),
+        (address, KEY),
+        (vllm_server.url, f"{KEY}\nx"),
+    ):
+        with pytest.raises(InputError) as caught:
+            sbs_decode.VLLM(url, api_key=key)
+        assert KEY not in str(caught.value)
+
+
+def test_an_adapter_must_be_chosen(vllm_server):
+    vllm_server.cards.append(
+        {"id": "tuned", "root": "/adapters/tuned", "parent": "tiny", "max_model_len": None}
+    )
+    for model, message in ((None, "say which model"), ("other", "no model 'other'")):
+        with pytest.raises(InputError, match=f"{message}.*'tiny', 'tuned'"):
+            sbs_decode.VLLM(vllm_server.url, model=model)
+    sample(sbs_decode.VLLM(vllm_server.url, model="tuned"))
+    assert vllm_server.seen[-1][2]["model"] == "tuned"
+
+
+def test_the_checkpoint_can_be_named_and_must_match(vllm_server, tmp_path):
+    vllm_server.cards[0]["root"] = str(tmp_path / "only" / "there")
+    with pytest.raises(InputError, match="`checkpoint`"):
+        sbs_decode.VLLM(vllm_server.url)
+    sbs_decode.VLLM(vllm_server.url, checkpoint=vllm_server.fake.folder)
+    vllm_server.interfere = lambda handler, body: (
+        handler.path == "/tokenize" and handler.answer(200, {"tokens": [1]})
+    )
+    with pytest.raises(InputError, match="is not that of 'tiny'"):
+        sbs_decode.VLLM(vllm_server.url, checkpoint=vllm_server.fake.folder)
+    with pytest.raises(InputTypeError, match="URL"):
+        sbs_decode.VLLM(8000)
