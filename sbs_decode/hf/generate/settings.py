@@ -107,7 +107,13 @@ def has_length_limit(model: Any, arguments: dict[str, Any]) -> bool:
 
 
 def compute_dtype(model: Any) -> torch.dtype:
-    kind = model.device.type
+    """The type of the model's products, which autocast may lower, also from a wrapper around `forward`."""
+    forward, kind = vars(model).get("forward"), model.device.type
+    while forward is not None:
+        for cell in getattr(forward, "__closure__", None) or ():
+            if isinstance(cell.cell_contents, torch.autocast):
+                return cell.cell_contents.fast_dtype
+        forward = getattr(forward, "__wrapped__", None)
     is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else model.dtype
 

@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from tiny_models import random_prompts, tiny_model
 from toys import assert_rescores, padded_batch, tiny_llama, tiny_t5
 
-from sbs_decode import optimize, sample
+from sbs_decode import extend, optimize, sample
 
 # The one name for a cache that every supported version of transformers takes.
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -76,6 +77,15 @@ def test_a_wrapped_model_samples_without_dropout_and_stays_in_training_mode(name
     samples = sample(model, **padded_batch(model, PROMPTS), **SETTINGS)
     assert state_of(model) == before
     assert_rescores(model.eval(), PROMPTS, samples)
+
+
+def test_mixed_precision_under_accelerate_is_recorded_and_can_be_extended():
+    model = tiny_model("llama").train()
+    model.forward = convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(model.forward))
+    inputs = padded_batch(model, random_prompts(3, 70))
+    samples = sample(model, **inputs, **SETTINGS)
+    assert samples.settings["dtype"] == "bfloat16"
+    assert extend(model, samples, **inputs, n=40).valid.all()
 
 
 def test_the_config_and_the_lists_of_callbacks_are_unchanged():
