@@ -1,4 +1,4 @@
-"""`install`: teach every model's `generate` the `strategy` argument."""
+"""Two ways into `generate`: `install`, which teaches it `strategy`, and the `custom_generate` folder."""
 
 import functools
 import inspect
@@ -8,12 +8,16 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from sbs_decode.errors import UnsupportedError
 from sbs_decode.hf import compat
 from sbs_decode.hf.generate.request import DecodingLoop
 from sbs_decode.hf.generate.settings import NEVER_DEFAULTED, passed, passed_or_shipped
+from sbs_decode.hf.quirks import quirks
 from sbs_decode.hf.sampling import sample
 
 _MARK = "_takes_strategy"
+# transformers finds the folder with these arguments, and then passes them on.
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token")
 
 
 def install() -> None:
@@ -31,6 +35,28 @@ def install() -> None:
         _teach_family(cls)
 
     GenerationMixin.__init_subclass__ = classmethod(teach_new_subclass)  # type: ignore[assignment]
+
+
+def custom_generate(*args: Any, model: Any, **kwargs: Any) -> Any:
+    """What `custom_generate/generate.py` runs. Copies of that file on the Hub import it by this path."""
+    # A model that was loaded with the folder beside its weights has this function as its `generate`.
+    is_off = "strategy" in kwargs and kwargs["strategy"] is None
+    if is_off or isinstance(kwargs.get("custom_generate"), DecodingLoop):
+        kwargs.pop("strategy", None)
+        return type(model).generate(model, *args, **kwargs)
+    if quirks(model).loops_over_audio(model) and "generate" not in vars(model):
+        raise UnsupportedError(
+            f"{type(model).__name__}.generate takes only one sequence from `custom_generate`: "
+            "call `sbs_decode.sample`, or pass `strategy` after `install()`"
+        )
+    named = inspect.signature(GenerationMixin.generate).parameters  # they arrive as None when left out
+    arguments = {
+        name: value
+        for name, value in (_name_positional(GenerationMixin.generate, args) | kwargs).items()
+        if name not in _HUB_OPTIONS and not (name in named and value is None)
+    }
+    strategy = passed_or_shipped("strategy", model, arguments) or "stochastic_beam"
+    return _generate(model, args[:1], arguments | {"strategy": strategy})
 
 
 def _teach_family(cls: Any) -> None:
@@ -51,24 +77,30 @@ def _with_strategy(stock_generate: Callable[..., Any], is_override: bool) -> Cal
             if not is_override:  # `strategy=None` must reach every `generate` on the way down
                 kwargs.pop("strategy", None)
             return stock_generate(model, *args, **kwargs)
-
-        # Pipelines pass defaults, such as a temperature of 0.7, as if the user had.
-        if (given := compat.running_pipeline_settings()) is not None:
-            arguments |= {name: passed(name, given) for name in NEVER_DEFAULTED}
-        wants_samples = passed_or_shipped("return_dict_in_generate", model, arguments)
-        samples = sample(model, *args[:1], **arguments | {"strategy": strategy})
-        if wants_samples:
-            return samples
-        if not samples.valid.all():
-            warnings.warn(
-                "some inputs have fewer sequences than were asked for, so filler rows with no generated "
-                "token follow theirs: pass `return_dict_in_generate=True` and read `valid`",
-                stacklevel=2,
-            )
-        return samples.sequences
+        return _generate(model, args[:1], arguments | {"strategy": strategy})
 
     setattr(generate, _MARK, True)
     return generate
+
+
+def _generate(model: Any, inputs: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
+    """A sample, in the form that a caller of `generate` expects."""
+    # Pipelines pass defaults, such as a temperature of 0.7, as if the user had.
+    if (given := compat.running_pipeline_settings()) is not None:
+        arguments = arguments | {
+            name: passed(name, given) for name in {*NEVER_DEFAULTED} - {"custom_generate"}
+        }
+    wants_samples = passed_or_shipped("return_dict_in_generate", model, arguments)
+    samples = sample(model, *inputs, **arguments)
+    if wants_samples:
+        return samples
+    if not samples.valid.all():
+        warnings.warn(
+            "some inputs have fewer sequences than were asked for, so filler rows with no generated "
+            "token follow theirs: pass `return_dict_in_generate=True` and read `valid`",
+            stacklevel=3,
+        )
+    return samples.sequences
 
 
 def _name_positional(generate: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any]:
