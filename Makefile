@@ -2,24 +2,41 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# These follow from the version of transformers.
+UNPINNED = tokenizers|huggingface.hub
 
-.PHONY: demo test test-oldest test-vllm lint gpu-report
+.PHONY: demo test test-quick test-oldest test-newest test-vllm sweep lint gpu-report
 
 demo: $(VENV)/installed
 	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
 		--prefix "translate English to French: " -k 4 --temperature 0.5 --seed 0 --format table
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-quick: $(VENV)/installed-dev
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not download"
 
 test-oldest:
 	mkdir -p .venv-oldest
-	grep -vE '^(tokenizers|huggingface.hub)==' constraints.txt \
-		| sed 's/^transformers==.*/transformers==5.17.0/' > .venv-oldest/constraints.txt
+	grep -vE '^($(UNPINNED))==' constraints.txt \
+		| sed -e 's/^transformers==.*/transformers==5.17.0/' -e 's/^torch==.*/torch==2.11.0/' \
+		> .venv-oldest/constraints.txt
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt
 
 test-vllm: $(VENV)/installed-dev
 	scripts/vllm_server.sh $(BIN)/pytest tests/vllm/real_vllm.py
+
+test-newest:
+	rm -rf .venv-newest
+	mkdir .venv-newest
+	grep -vE '^($(UNPINNED)|transformers|safetensors|accelerate|peft|trl)==' constraints.txt \
+		> .venv-newest/constraints.txt
+	$(MAKE) test VENV=.venv-newest CONSTRAINTS=.venv-newest/constraints.txt
+
+sweep: $(VENV)/installed-dev
+	$(BIN)/python scripts/sweep_architectures.py
 
 # With the Python that is at hand, since a GPU machine has its own torch and may have no network.
 gpu-report:

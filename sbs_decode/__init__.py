@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from sbs_decode.core.layouts import Prefixes as Prefixes
     from sbs_decode.core.sequence_model import SequenceModel as SequenceModel

@@ -3,8 +3,8 @@
 import argparse
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
+from sbs_decode import __version__
 from sbs_decode.cli.errors import Parser, run_guarded
 
 # Each module's `add_parsers(subparsers)` adds its subcommands, and sets `run` to a function of the arguments.
@@ -20,7 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="sbs-decode",
         description="Distinct sequences from a Hugging Face model, as an exact sample without replacement.",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('sbs-decode')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name in _SUBCOMMAND_MODULES:
         import_module(f"{__name__}.{name}").add_parsers(subparsers)
