@@ -1,3 +1,10 @@
+import os
+
+# These are read when torch and the Hub's client are imported. Each worker of pytest-xdist has a core.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from fake_vllm import FakeServer, FakeVLLM, save_checkpoint
@@ -6,6 +13,15 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"t5_small", "smollm"} & {*item.fixturenames}:
+            item.add_marker("download")
+    # With the slow tests first, no worker is left alone with one at the end.
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 @pytest.fixture(autouse=True)
