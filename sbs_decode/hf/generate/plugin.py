@@ -87,9 +87,8 @@ def _generate(model: Any, inputs: tuple[Any, ...], arguments: dict[str, Any]) ->
     """A sample, in the form that a caller of `generate` expects."""
     # Pipelines pass defaults, such as a temperature of 0.7, as if the user had.
     if (given := compat.running_pipeline_settings()) is not None:
-        arguments = arguments | {
-            name: passed(name, given) for name in {*NEVER_DEFAULTED} - {"custom_generate"}
-        }
+        names = {*NEVER_DEFAULTED} - {"custom_generate"}  # the folder may be what brought the call here
+        arguments = arguments | {name: passed(name, given) for name in names}
     wants_samples = passed_or_shipped("return_dict_in_generate", model, arguments)
     samples = sample(model, *inputs, **arguments)
     if wants_samples:
