@@ -1,7 +1,10 @@
 import runpy
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.download
 def test_the_example_draws_distinct_items_and_shows_that_masking_is_not_conditioning():
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "catalogue.py"))
     assert len(set(example["drawn"]) & set(example["CATALOGUE"])) == 5

@@ -14,6 +14,7 @@ def python_blocks(page):
 
 
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.download
 def test_the_code_runs(page):
     namespace = {}
     for number, block in enumerate(python_blocks(page), 1):

@@ -16,12 +16,14 @@ def test_reinforce_raises_the_reward(capsys):
     assert last > 0.4
 
 
+@pytest.mark.download
 def test_minimum_bayes_risk_chooses_a_translation():
     train, soup = run_example("minimum_bayes_risk")["decisions"]
     assert "dernier train" in train.text
     assert "sel" in soup.text
 
 
+@pytest.mark.download
 def test_weighted_voting_finds_the_answer():
     names = run_example("weighted_voting")
     [groups] = names["samples"].group(names["answers"])

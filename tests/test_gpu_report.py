@@ -3,6 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_report_runs_on_a_cpu_at_a_tiny_size(tmp_path):
     options = [f"PYTHON={sys.executable}", f"ARGS=--device cpu --tiny --out {tmp_path}"]

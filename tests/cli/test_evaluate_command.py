@@ -97,6 +97,7 @@ def test_the_table_shows_the_same_figures(evaluate):
     assert "95% intervals, k=4, temperature 1, seed 0\nBLEU: nrefs:1|case:mixed|eff:yes|tok:char" in out
 
 
+@pytest.mark.download
 def test_the_outputs_that_are_scored_end_at_a_stop_string(tmp_path, capsys):
     (tmp_path / "source").write_text("translate English to French: The house is small, but it is warm.")
     (tmp_path / "reference").write_text("La maison est petite,")

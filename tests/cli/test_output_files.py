@@ -69,6 +69,7 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_bytes(command, out, argument
         assert out.read_bytes() == whole
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_kill_9(command, out, tmp_path):
     (tmp_path / "many").write_text("a b c\nb\nc a\n" * 20)
     arguments = [*map(str, [*SAMPLE, "-f", tmp_path / "many", "--batch-size", 1])]

@@ -91,12 +91,14 @@ def test_chat_applies_the_template(run):
     assert draws(run("llama", "a", "--chat", "--seed", 0)[1]) == draws(run("llama", "b a c", "--seed", 0)[1])
 
 
+@pytest.mark.download
 def test_backslash_n_stops_at_a_line_break(run):
     options = ["--stop", r"\n", "--top-k", 1, "--max-new-tokens", 8]
     _, [record], _ = run("HuggingFaceTB/SmolLM2-135M-Instruct", "one\ntwo\nthree\nfour\nfive\nsix", *options)
     assert [each["text"] for each in record["samples"]] == ["\n"]
 
 
+@pytest.mark.download
 def test_an_output_ends_at_a_stop_string(run):
     text = "translate English to French: The house is small, but the garden is beautiful."
     _, [record], _ = run("google-t5/t5-small", text, "--stop", ",", "-k", 2, "--top-k", 1)
@@ -223,6 +225,7 @@ def test_batches_follow_an_accelerators_free_memory(run, searches, monkeypatch, 
     assert len(searches[0]) == size
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly(saved_models):
     reader, writer = os.pipe()
     os.close(reader)
@@ -239,6 +242,7 @@ def test_a_missing_dependency_names_its_extra(run, monkeypatch, module, extra):
     assert f'pip install ".[{extra}]"' in run("t5", "a")[2]
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "sbs_decode", "--help"]
     ended = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -269,6 +273,7 @@ def test_the_table_shows_text_as_text():
     ]
 
 
+@pytest.mark.download
 def test_t5_small_translates_the_examples(run):
     options = ["--prefix", "translate English to French: ", "-k", 4, "--temperature", 0.5, "--seed", 0]
     _, records, _ = run("google-t5/t5-small", "-f", EXAMPLES / "sentences.en", *options)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from launching import accelerate_launch, as_two_machines
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def one_thread():

@@ -96,6 +96,7 @@ def test_results_do_not_depend_on_the_batch_size(project, finished):
     assert project.results("diversity") == rounded(finished.results("diversity"))
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one(project, finished):
     (project.out / "diversity.jsonl").unlink()
     done = accelerate_launch("diversity", project.config)

@@ -176,6 +176,7 @@ def test_stopping_criteria_end_sequences_early(model):
         ("smollm", ["The tide", "A list of things that wash up on the beach after a storm. " * 6]),
     ],
 )
+@pytest.mark.download
 def test_pretrained_models_rescore(checkpoint, texts, request):
     model, tokenizer = request.getfixturevalue(checkpoint)
     inputs = tokenizer(texts, return_tensors="pt", padding=True)

@@ -8,6 +8,8 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 import sbs_decode
 
+pytestmark = pytest.mark.download
+
 
 @pytest.fixture(scope="module")
 def model():

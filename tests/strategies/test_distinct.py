@@ -75,20 +75,23 @@ def test_ordered_pairs_of_keys_follow_the_distribution_over_keys(distinct_by, ke
     assert_follows([tuple(map(key, rows)) for rows in drawn(samples)], pairs)
 
 
-@pytest.mark.parametrize("method", [None, "importance"])
+@pytest.mark.slow
 @pytest.mark.parametrize(("k", "max_draws"), [(1, None), (2, None), (3, None), (3, 4)])
-def test_the_weights_of_keys_are_unbiased(k, max_draws, method):
+def test_the_weights_of_keys_are_unbiased(k, max_draws):
     samples, law = select(k, 8000, distinct_by=count_b, max_draws=max_draws), key_law(b_of)
     assert (samples.capped.double().mean() > 0.2) == (max_draws is not None)
-    assert_unbiased(weights_by(b_of, law, samples, method), torch.tensor([*law.values()]))
+    for method in (None, "importance"):
+        assert_unbiased(weights_by(b_of, law, samples, method), torch.tensor([*law.values()]))
     assert_unbiased(weights_by(tuple, LAW, samples.draws), torch.tensor([*LAW.values()]).exp())
 
 
 @pytest.mark.parametrize(("k", "max_draws"), [(1, None), (2, None), (3, 4)])
+@pytest.mark.slow
 def test_acceptance_is_unbiased(k, max_draws):
     samples, truth = select(k, 8000, accept=has_a, max_draws=max_draws), sum(key_law(tuple, has_a).values())
-    assert_unbiased(samples.acceptance.value, truth)
-    assert coverage(samples.acceptance.interval, truth) > 0.92
+    acceptance = samples.acceptance
+    assert_unbiased(acceptance.value, truth)
+    assert coverage(acceptance.interval, truth) > 0.92
     assert (samples.capped == ~samples.valid.all(1)).all()
     assert samples.capped.any() == (max_draws is not None)
 

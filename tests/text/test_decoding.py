@@ -58,6 +58,7 @@ def test_only_the_tokens_that_frame_a_sequence_are_dropped():
 
 @pytest.mark.parametrize("kind", ["byte fallback", "byte level"])
 @given(st.text("ab .\né語😀", min_size=1), st.data())
+@pytest.mark.download
 def test_the_prompt_and_the_continuation_spell_the_sequence(kind, text, data):
     tokenizer = tokenizer_of(kind)
     ids = tokenizer.encode(text, add_special_tokens=False)
@@ -67,12 +68,14 @@ def test_the_prompt_and_the_continuation_spell_the_sequence(kind, text, data):
     assert tokenizer.decode(ids[:cut]) + added == tokenizer.decode(ids)
 
 
+@pytest.mark.download
 def test_a_character_that_the_prompt_began_belongs_to_the_continuation():
     tokenizer = tokenizer_of("byte fallback")
     ids = tokenizer.encode("aé", add_special_tokens=False)
     assert TextDecoder(tokenizer)(ids[:-1], ids[-1:]) == "é"
 
 
+@pytest.mark.download
 def test_whispers_tags_are_dropped():
     tokenizer = AutoTokenizer.from_pretrained("openai/whisper-tiny")
     ids = tokenizer.encode("<|fr|><|transcribe|> Oui.")

@@ -10,6 +10,8 @@ from sbs_decode.text.languages import Languages
 from sbs_decode.text.literal import LiteralTokenizer
 from sbs_decode.text.prompts import Prompter
 
+pytestmark = pytest.mark.download
+
 T5, SMOLLM, LLAMA = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct", "llama"
 
 

@@ -52,6 +52,7 @@ def expected(k, **settings):
     return sample(tiny_llama(8), PROMPT, k=k, **SETTINGS | settings).sequences
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_and_installing_keeps_stock_results():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", FRESH_PROCESS], check=True, env=environment)
