@@ -22,7 +22,7 @@ from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds
 from sbs_decode.estimators.entropy import EntropyEstimator, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate
-from sbs_decode.estimators.keyed import acceptance, weigh
+from sbs_decode.estimators.keyed import acceptance, sum_by_key, weigh
 from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_entropy, answer_shares, group_weights
 from sbs_decode.estimators.weights import Method, refuse_own_weights
@@ -142,6 +142,13 @@ class Samples(ModelOutput):
         if (draws := self.draws) is None:
             return torch.zeros_like(self.valid[:, 0])
         return (self.valid.sum(1) < draws["keys_wanted"]) & (draws["log_unsampled_mass"] > -math.inf)
+
+    @property
+    def log_masses(self) -> Tensor:
+        """`[B, k]`: the log of the total probability of the draws that each row stands for."""
+        if (draws := self.draws) is None:
+            return self.log_probs
+        return sum_by_key(draws.log_probs, draws["key_ranks"], self.valid.shape[1])
 
     @property
     def acceptance(self) -> Estimate | None:

@@ -58,4 +58,5 @@ def _cause(error: Exception, args: argparse.Namespace) -> str | None:
 def _with_flags(message: str, help_text: str) -> str:
     """Spell a parameter that the library names, such as `max_new_tokens`, as the command's flag for it."""
     flags = {flag.lstrip("-").replace("-", "_"): flag for flag in re.findall(r"(?<= )--?\w[\w-]*", help_text)}
-    return re.sub(r"`(\w+)`", lambda match: flags.get(match[1], match[0]), message)
+    flags |= {f"{name[3:]}=False": flag for name, flag in flags.items() if name.startswith("no_")}
+    return re.sub(r"`([\w=]+)`", lambda match: flags.get(match[1], match[0]), message)

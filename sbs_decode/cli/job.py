@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.records import Record
@@ -24,6 +25,8 @@ class Job(ABC):
     references: Sequence[Sequence[str]] = ()
     settings: Record
     """The command's own options that shape its records. A run resumes only with the same ones."""
+    arguments: Mapping[str, Any] = MappingProxyType({})
+    """Further arguments of `TextModel.sample`."""
     format: Format | None
     """None for JSON Lines."""
     blank: Record | None = None

@@ -55,7 +55,7 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
         return with_carried_fields(place | fields | origin, carried)
 
     def draw(batch: Sequence[Prompt]) -> list[Record]:
-        samples = model.sample(batch, tokenizer=model.tokenizer, **settings)
+        samples = model.sample(batch, tokenizer=model.tokenizer, **settings, **job.arguments)
         described = job.describe(samples, samples.texts(model.tokenizer), [prompt.line for prompt in batch])
         return [record(prompt.line, fields) for prompt, fields in zip(batch, described, strict=True)]
 

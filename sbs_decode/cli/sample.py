@@ -8,7 +8,7 @@ from argparse import Namespace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sbs_decode.cli import options
+from sbs_decode.cli import choosing, options
 from sbs_decode.cli.formats import Format, mbr_line, nbest_lines
 from sbs_decode.cli.job import Job
 from sbs_decode.cli.records import Record, finite
@@ -36,6 +36,7 @@ def add_parsers(subparsers: Any) -> None:
     parser.add_argument("-f", "--file", help="read one input per line (default: standard input)")
     options.add_file_options(parser, formats=["table", "jsonl", "mbr", "nbest"])
     options.add_sampling_options(parser)
+    choosing.add_options(parser)
     parser.set_defaults(run=run)
 
 
@@ -50,14 +51,16 @@ class Sampling(Job):
 
     def __init__(self, args: Namespace) -> None:
         self._names_languages = bool(args.source_lang or args.target_lang)
+        self.arguments = choosing.arguments(args)
         self.inputs = _read_inputs(args)
         self.format = {
             "table": Format(partial(samples_table, for_file=args.output is not None)),
             "mbr": Format(mbr_line, is_numbered=False),
             "nbest": Format(nbest_lines),
         }.get(options.output_format(args))
-        self.settings = {}
-        self.blank = {"samples": [], "threshold": None, "log_unsampled_mass": None}
+        self.settings = choosing.settings(args, self.arguments)
+        self._capped = 0
+        self.blank = {"samples": [], "threshold": None, "log_unsampled_mass": None, "capped": False}
         if args.format == "mbr":
             import_extra("fastchrf")
             self.settings["mbr"], self.blank["mbr"] = "chrf", ""
@@ -78,6 +81,14 @@ class Sampling(Job):
                 record["mbr"] = decision.text
         return records
 
+    def collect(self, record: Record) -> None:
+        self._capped += record["capped"]
+
+    def summary(self) -> None:
+        if self._capped:
+            note = f"--max-draws left {self._capped} of the inputs with fewer than k distinct texts"
+            print("sbs-decode: note:", note, file=sys.stderr)
+
 
 def _read_inputs(args: Namespace) -> list[Input]:
     if not args.texts:
@@ -97,17 +108,20 @@ def _read_inputs(args: Namespace) -> list[Input]:
 
 
 def _sample_fields(samples: Samples, texts: list[list[str]]) -> list[Record]:
-    names = ("tokens", "lengths", "log_probs", "gumbels", "truncated", "threshold", "log_unsampled_mass")
-    tokens, lengths, log_probs, gumbels, truncated, thresholds, unsampled = (
-        samples[name].tolist() for name in names
+    names = ("tokens", "lengths", "log_probs", "gumbels", "truncated")
+    tokens, lengths, log_probs, gumbels, truncated = (samples[name].tolist() for name in names)
+    thresholds, unsampled = (
+        (samples.draws or samples)[name].tolist() for name in ("threshold", "log_unsampled_mass")
     )
     weights, counts = samples.weights().tolist(), samples.valid.sum(1).tolist()
-    return [
+    log_masses, capped = samples.log_masses.tolist(), samples.capped.tolist()
+    records = [
         {
             "samples": [
                 {
                     "text": text,
                     "log_prob": log_probs[i][j],
+                    "log_mass": log_masses[i][j],
                     "weight": weights[i][j],
                     "truncated": truncated[i][j],
                     "gumbel": gumbels[i][j],
@@ -117,6 +131,11 @@ def _sample_fields(samples: Samples, texts: list[list[str]]) -> list[Record]:
             ],
             "threshold": finite(thresholds[i]),
             "log_unsampled_mass": finite(unsampled[i]),
+            "capped": capped[i],
         }
         for i in range(len(texts))
     ]
+    if (acceptance := samples.acceptance) is not None:
+        for record, value in zip(records, acceptance.value.tolist(), strict=True):
+            record["acceptance"] = value
+    return records

@@ -35,14 +35,22 @@ def samples_table(record: Record, for_file: bool = False) -> str:
             output.append(" [cut off by --max-new-tokens]", "yellow")
         if (first := first_draws.setdefault(sample["text"], draw)) != draw:
             output.append(f" [as {first}, in other tokens]", "dim")
-        table.add_row(str(draw), _probability(sample["log_prob"]), output)
+        probability = (
+            Decimal(sample["weight"]) if "acceptance" in record else Decimal(sample["log_mass"]).exp()
+        )
+        table.add_row(str(draw), _probability(probability), output)
     title = record["input"] if isinstance(record["input"], str) else record["input"][-1]["content"]
-    covered = sum(math.exp(sample["log_prob"]) for sample in samples)
+    if "acceptance" in record:
+        footer = f"estimated among valid outputs, which have {record['acceptance']:.2g} of all probability"
+    else:
+        footer = f"{sum(math.exp(sample['log_mass']) for sample in samples):.1%} of all probability"
+    if record["capped"]:
+        footer += ", no more texts within --max-draws"
     console = Console(file=io.StringIO(), width=120, color_system=None) if for_file else Console()
     with console.capture() as capture:
         console.print(Text(f"{record['line']}. {_visible(title)}", "bold"))
         console.print(table)
-        console.print(Text(f" {covered:.1%} of all probability, seed {record['settings']['seed']}\n", "dim"))
+        console.print(Text(f" {footer}, seed {record['settings']['seed']}\n", "dim"))
     return capture.get().encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
@@ -67,6 +75,5 @@ def _visible(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _probability(log_prob: float) -> str:
-    probability = Decimal(log_prob).exp()  # a float would underflow on long outputs
+def _probability(probability: Decimal) -> str:  # a float would underflow on long outputs
     return f"{probability:.4f}" if probability >= 0.001 else f"{probability:.1e}"

@@ -69,7 +69,7 @@ class TraceRecorder:
         )
         k = parents.shape[2]
         pruned = (
-            F.pad(each, (0, 0, 0, 0, 0, 1), value=-math.inf) for each in _merge(log_probs, gumbels, slots, k)
+            F.pad(each, (0, 0, 0, 0, 0, 1), value=-math.inf) for each in merge(log_probs, gumbels, slots, k)
         )
         levels = [
             *(torch.cat([root[None], later]) for root, later in zip(self._roots, nodes, strict=True)),
@@ -110,13 +110,13 @@ def _sum_subtrees(trace: Trace) -> tuple[Tensor, Tensor]:
     ancestors = (places - offsets).masked_fill(offsets == 0, count)  # a spare place lies above the roots
     log_probs, gumbels = (F.pad(field, (0, 1), value=-math.inf) for field in trace[-2:])
     while (ancestors < count).any():
-        below = _merge(log_probs, gumbels, ancestors, count + 1)
+        below = merge(log_probs, gumbels, ancestors, count + 1)
         log_probs, gumbels = log_probs.logaddexp(below[0]), gumbels.maximum(below[1])
         ancestors = ancestors.gather(1, ancestors)
     return log_probs[:, :count], gumbels[:, :count]
 
 
-def _merge(log_probs: Tensor, gumbels: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def merge(log_probs: Tensor, gumbels: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """For each of `count` places along the last dimension, the total φ and the largest G assigned to it."""
     nothing = log_probs.new_full((*places.shape[:-1], count), -math.inf)
     peaks = nothing.scatter_reduce(-1, places, log_probs, "amax").nan_to_num_(neginf=0.0)

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from sbs_decode.core.trace import merge
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds, Sample, as_values, holds_whole_support, known_bounds
 from sbs_decode.estimators.conditional import ConditionalWeighting
@@ -24,11 +26,7 @@ class KeyWeighting:
             if is_conditional(sample)
             else Weighting(draws, method)
         )
-        # Each key is summed in units of its heaviest draw, so that none underflows.
-        logs, nothing = self.of_draws.log_weights, torch.full_like(sample.log_probs, -math.inf)
-        peaks = nothing.scatter_reduce(1, self._ranks, logs, "amax").nan_to_num(neginf=0.0)
-        terms = (logs - peaks.gather(1, self._ranks)).exp()
-        self.log_weights = peaks + torch.zeros_like(peaks).scatter_add(1, self._ranks, terms).log()
+        self.log_weights = sum_by_key(self.of_draws.log_weights, draws.key_ranks, sample.valid.shape[1])
 
     def estimate(self, values: Any, bounds: Bounds | None = None, level: float = 0.95) -> Estimate:
         if values is self.sample.lengths:  # they differ within a key, and those of all draws are at hand
@@ -40,6 +38,11 @@ class KeyWeighting:
         is_lone = (self.sample.valid.sum(1) == 1) & ~holds_whole_support(self.draws)
         is_lone = is_lone.reshape(-1, *[1] * (values.ndim - 2))
         return replace(estimate, stderr=estimate.stderr.masked_fill(is_lone, math.inf))
+
+
+def sum_by_key(logs: Tensor, ranks: Tensor, k: int) -> Tensor:
+    """`[B, k]`: the log of the sum over each key's draws."""
+    return merge(logs.masked_fill(ranks < 0, -math.inf), logs, ranks.clamp(min=0), k)[0]
 
 
 def weigh(

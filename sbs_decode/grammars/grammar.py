@@ -16,6 +16,7 @@ _ALL_TOKENISATIONS = '\n%llguidance {"no_forcing": true}\n'
 _AS_JSON_DUMPS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 # The defaults bound the latency of a server. These leave room for a list of some 100,000 choices.
 _LIMITS = {"initial_lexer_fuel": 10**9, "step_lexer_fuel": 10**8, "max_grammar_size": 10**7}
+_POSITION_AND_PREAMBLE = r"^at \d+\(\d+\): (invalid regex .* parse error: |failed to compile JSON schema: )?"
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,16 @@ class Grammar:
     """In llguidance's variant of Lark."""
 
     @classmethod
-    def json_schema(cls, schema: Mapping[str, Any] | str, *, free_whitespace: bool = False) -> Grammar:
+    def json_schema(
+        cls, schema: Mapping[str, Any] | str | bytes, *, free_whitespace: bool = False
+    ) -> Grammar:
         """JSON that fits the schema, with properties in the schema's order.
 
         It is spaced as by `json.dumps`, so that a value has one text, unless `free_whitespace` is set.
         """
         try:
-            schema = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
-        except (TypeError, ValueError) as error:
+            schema = json.loads(schema if isinstance(schema, str | bytes) else json.dumps(schema))
+        except (RecursionError, TypeError, ValueError) as error:
             raise GrammarError(f"the JSON schema is not valid JSON: {error}") from error
         if not isinstance(schema, dict):
             raise GrammarError(f"the JSON schema must be an object, got {json.dumps(schema)[:40]}")
@@ -92,8 +95,4 @@ def _check_strings(name: str, values: list[Any]) -> None:
 def _one_line(message: str, has_own_lines: bool) -> str:
     """The message without its indented excerpts, and with a position only if the user wrote the Lark."""
     message = " ".join(line.removeprefix("error: ") for line in message.splitlines() if line[:1].strip())
-    return (
-        message
-        if has_own_lines
-        else re.sub(r"^at \d+\(\d+\): (invalid regex .* parse error: )?", "", message)
-    )
+    return message if has_own_lines else re.sub(_POSITION_AND_PREAMBLE, "", message)

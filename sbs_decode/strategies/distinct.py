@@ -82,8 +82,8 @@ class Selection:
         return self.max_draws
 
     def first_round(self, k: int) -> int:
-        """How many draws to begin with: one shows where to stop, and a few spare ones often save a round."""
-        return min(k + 1 + k // 10, self.cap(k) + 1)
+        """How many draws to begin with: one shows where to stop, and a large k gets a few to spare."""
+        return min(k + 1 + k // 32, self.cap(k) + 1)
 
 
 def recorded_selection(samples: Samples, arguments: Mapping[str, Any]) -> Selection:

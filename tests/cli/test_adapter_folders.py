@@ -27,7 +27,7 @@ def test_an_adapter_folder_gives_the_adapted_distribution(run, saved_models, tmp
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["d"])
     merged = save_adapter(saved_models / name, tmp_path, tokenizer if adds_token else None)
-    status, [record], err = run(tmp_path, "a b", "-k", 50, "--max-new-tokens", 2)
+    status, [record], err = run(tmp_path, "a b", "-k", 50, "--max-new-tokens", 2, "--distinct", "tokens")
     assert (status, err) == (0, "")
     found = {tuple(each["tokens"]): each["log_prob"] for each in record["samples"]}
     assert found == pytest.approx(model_law(merged, ids("a b"), 2), abs=1e-4)

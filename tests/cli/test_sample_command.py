@@ -25,7 +25,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize("name", ["t5", "llama"])
 def test_records_hold_each_lines_own_law_in_input_order(run, tiny_models, name):
     options = ["-k", 30, "--max-new-tokens", 2, "--temperature", 0.7, "--prefix", "c ", "--batch-size", 4]
-    status, records, err = run(name, "--file", "lines.txt", *options)
+    status, records, err = run(name, "--file", "lines.txt", "--distinct", "tokens", *options)
     assert (status, err) == (0, "")
     assert [(record["line"], record["input"]) for record in records] == list(enumerate(LINES, 1))
     assert records.pop(2)["samples"] == []
@@ -41,7 +41,9 @@ def test_records_hold_each_lines_own_law_in_input_order(run, tiny_models, name):
 
 
 def test_equal_lines_get_independent_samples_without_replacement(run, tiny_models):
-    _, records, _ = run("llama", *["a b"] * 1500, "-k", 2, "--max-new-tokens", 2, "--seed", 0)
+    _, records, _ = run(
+        "llama", *["a b"] * 1500, "-k", 2, "--max-new-tokens", 2, "--seed", 0, "--distinct", "tokens"
+    )
     law = ordered_pair_law(model_law(tiny_models["llama"], ids("a b"), 2))
     assert_follows([tuple(pair) for pair in draws(records)], law)
 
@@ -78,7 +80,12 @@ def test_format_version_1_keeps_its_fields(run):
     assert record.keys() >= {"line", "input", "samples", "threshold", "log_unsampled_mass", "versions"}
     assert record["samples"][0].keys() >= {"text", "log_prob", "weight", "truncated", "gumbel", "tokens"}
     sampling = {"k": 10, "seed": 3, "temperature": 1.0, "top_k": 4, "max_new_tokens": 16}
-    assert record["settings"] == sampling | {"prefix": "", "chat": False, "dtype": "float32"}
+    assert record["settings"] == sampling | {
+        "prefix": "",
+        "chat": False,
+        "dtype": "float32",
+        "distinct": "text",
+    }
 
 
 @pytest.mark.parametrize("option", [["--top-k", 1], ["--top-p", 0.01], ["--min-p", 1]])
@@ -258,11 +265,13 @@ def test_batches_group_similar_lengths():
 
 def test_the_table_shows_text_as_text():
     samples = [
-        {"text": "[red]$x[/] :smile:", "log_prob": math.log(0.25), "truncated": False},
-        {"text": "[red]$x[/] :smile:", "log_prob": math.log(0.125), "truncated": False},
-        {"text": "a\nb\x1b[2J", "log_prob": -1000 * math.log(10), "truncated": True},
+        {"text": "[red]$x[/] :smile:", "log_mass": math.log(0.25), "truncated": False},
+        {"text": "[red]$x[/] :smile:", "log_mass": math.log(0.125), "truncated": False},
+        {"text": "a\nb\x1b[2J", "log_mass": -1000 * math.log(10), "truncated": True},
     ]
-    table = samples_table({"line": 4, "input": "=[/b]", "samples": samples, "settings": {"seed": 7}})
+    table = samples_table(
+        {"line": 4, "input": "=[/b]", "samples": samples, "capped": False, "settings": {"seed": 7}}
+    )
     assert [" ".join(line.split()) for line in table.strip().splitlines()] == [
         "4. =[/b]",
         "draw probability output",
