@@ -14,7 +14,6 @@ import torch.nn.functional as F
 import torchgen
 import yaml
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -141,7 +140,13 @@ class _FromPython(TorchFunctionMode):
 
 
 def _launch(op, args, kwargs):
-    tensors = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    tensors = []
+
+    def unwrap(tensor):
+        tensors.append(tensor)
+        return tensor.host if isinstance(tensor, OnDevice) else tensor
+
+    host_args, host_kwargs = _map_tensors(unwrap, (args, kwargs))
     target = None if kwargs.get("device") is None else torch.device(kwargs["device"])
     if not any(isinstance(each, OnDevice) for each in tensors) and (target is None or target.type != TYPE):
         return op(*args, **kwargs)
@@ -157,7 +162,6 @@ def _launch(op, args, kwargs):
     elif not (_machine.is_in_model or op.is_view or name in _ALLOCATING):
         _machine.kernels.append(name)
 
-    host_args, host_kwargs = pytree.tree_map_only(OnDevice, lambda each: each.host, (args, kwargs))
     result = op(*host_args, **host_kwargs | ({} if target is None else {"device": CPU}))
     if device.type != TYPE:
         return result
@@ -169,7 +173,16 @@ def _launch(op, args, kwargs):
         same = written.get(id(data))
         return same if same is not None and same.shape == data.shape else OnDevice(data, device)
 
-    return pytree.tree_map_only(torch.Tensor, wrap, result)
+    return _map_tensors(wrap, result)
+
+
+def _map_tensors(function, value):
+    """As torch's `tree_map_only`, which would take most of these tests' time."""
+    if isinstance(value, list | tuple):
+        return type(value)([_map_tensors(function, each) for each in value])
+    if isinstance(value, dict):
+        return {name: _map_tensors(function, each) for name, each in value.items()}
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _check_devices(name, args, tensors):
@@ -201,6 +214,7 @@ def _waits(op, name, args, tensors, device):
     )
 
 
+@cache
 def _has_mps_kernel(op):
     declared = _declarations().get(op.name().removeprefix("aten::"), {})
     declared = (
