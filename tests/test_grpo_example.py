@@ -1,6 +1,7 @@
 """TRL trains on our rollouts, with the gradient that their weights call for."""
 
 import runpy
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:You are using `rollout_func`")
 
 @pytest.fixture(scope="module")
 def grpo():
-    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "grpo.py")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "vllm", None)  # TRL would take the folder tests/vllm for the package
+        yield SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "grpo.py")))
 
 
 @pytest.mark.parametrize("length", [1, 3], ids=["with a filler", "of several lengths"])
