@@ -54,6 +54,6 @@ def selected_search(
 
     if earlier is not None:
         size = max(size, earlier.valid.shape[1] + 1)
-    engine = ModelEngine().prefill(restriction.applied_to(request), size, repeats)
+    engine = ModelEngine().prefill(restriction.applied_to(request), size, repeats, "fixed beam")
     first, more = look_ahead_search(engine, keys, size), partial(continue_search, engine)
     return draw_until_distinct(first, more, text, selection, k, repeats, earlier=earlier)

@@ -1,6 +1,7 @@
 """What a step costs on an accelerator, as counts: waits for the device, kernels and shapes of attention."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import stand_in
@@ -48,9 +49,9 @@ def counted(model_type, monkeypatch, dtype=torch.bfloat16):
         yield model, machine
 
 
-def run(model, lengths, steps, k=8):
+def run(model, lengths, steps, k=8, **settings):
     inputs = padded_batch(model, random_prompts(*lengths))
-    samples = sample(model, **inputs, k=k, seed=0, temperature=0.7, max_new_tokens=steps)
+    samples = sample(model, **inputs, k=k, seed=0, temperature=0.7, max_new_tokens=steps, **settings)
     assert samples.lengths.cpu().eq(steps).all()
 
 
@@ -69,6 +70,17 @@ def test_a_step_launches_few_kernels_and_seldom_waits(model_type, monkeypatch):
     )
     assert 50 < kernels <= 130
     assert 0 < waits <= 0.25
+
+
+def test_a_first_search_that_finds_k_texts_seldom_waits_either(monkeypatch):
+    tokenizer = SimpleNamespace(decode=lambda ids, **_: str(ids))
+    with counted("t5", monkeypatch) as (model, machine):
+        waits = []
+        for steps in (4, 28):
+            machine.waits.clear()
+            run(model, (5, 9), steps, distinct_by="text", tokenizer=tokenizer)
+            waits.append(len(machine.waits))
+    assert waits[1] - waits[0] <= 24 / 4
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5"])

@@ -32,7 +32,8 @@ from sbs_decode.hf.limits import hard_position_limit, past_the_limit, position_l
 
 Use = Literal["beam", "fixed beam", "any depths"]
 """How an engine will be searched. A "fixed beam" never waits for the device, so an accelerator runs all
-its slots in place of counting the active ones. "any depths" means through `logits_after`."""
+its slots in place of counting the active ones. Searches after the first, which add a few rows to some
+inputs, do count them. "any depths" means through `logits_after`."""
 
 
 def _is_accelerator(device: torch.device) -> bool:
@@ -48,6 +49,8 @@ class ModelEngine(Engine):
     """Serves one request after another: `prefill` one, search it any number of times, prefill the next."""
 
     decoder: TreeDecoder | RowDecoder | UnpaddedDecoders
+    _fixed_rows: FixedRows | None
+    _first_search: FixedRows | None
 
     def prefill(self, request: Request, k: int, repeats: int = 1, use: Use = "beam") -> "ModelEngine":
         """Read the prompts, and choose the decoder and layout for `repeats` beams of width k per input."""
@@ -73,16 +76,17 @@ class ModelEngine(Engine):
                 self.decoder = decoder_for(prefill, buffers)
         self.device = float64_device(self.decoder.device)
 
-        self._fixed_rows = None
+        self._fixed_rows = self._first_search = None
         if buffers is not None and isinstance(self.decoder, TreeDecoder):
             is_compiled = isinstance(buffers, ReusedBuffers)
-            self._fixed_rows = FixedRows(
+            self._first_search = FixedRows(
                 self.decoder, self._stock_processors, self._eos_tokens, self.temperature, is_compiled
             )
-        self.steps_per_check = (self._fixed_rows or Engine).steps_per_check
         return self
 
     def start(self, searches: int, k: int) -> None:
+        self._fixed_rows, self._first_search = self._first_search, None
+        self.steps_per_check = (self._fixed_rows or Engine).steps_per_check
         if self._fixed_rows:
             self._fixed_rows.start(searches, k)
         else:
