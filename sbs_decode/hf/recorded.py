@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sbs_decode.container.batching import has_mixed_limits
+from sbs_decode.container.batching import check_one_limit
 from sbs_decode.core.noise import resolve_seed
 from sbs_decode.errors import InputError
 from sbs_decode.hf.generate.arguments import call_arguments
@@ -28,11 +28,7 @@ def recorded_arguments(
 ) -> dict[str, Any]:
     """The caller's arguments, with the sample's settings for those left out. `unused` are not needed."""
     arguments = _without_search_arguments(samples, arguments)
-    if has_mixed_limits(samples):
-        raise InputError(
-            "this sample joins inputs with different length limits, which no one call can apply: "
-            "`select` those with the same `max_length`"
-        )
+    check_one_limit(samples)
     for name in samples.settings.get("callbacks", ()):
         if name not in arguments and name not in unused:
             raise InputError(f"the sample was drawn with `{name}`, which it cannot record: pass it again")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from sbs_decode.container.batching import check_one_limit
 from sbs_decode.core.checks import check_count, check_k, counts_per_input
 from sbs_decode.core.noise import Seed, resolve_seed, root_keys
 from sbs_decode.errors import ChangedModelError, InputError, UnfinishedError
@@ -83,6 +84,7 @@ def extend(engine: VLLM, samples: Samples, inputs: Any = None, *, n: Any, **argu
         raise InputError("vLLM can extend only a result of `sample` that was drawn from vLLM")
     if samples.key_ranks is not None:
         raise InputError("`draws` must stop just before a new key: pass `extend` the result that holds them")
+    check_one_limit(samples)
     counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
     selection = recorded_selection(samples, arguments)
     search = {name: recorded[name] for name in ("seed", "repeats", "strategy")} | {

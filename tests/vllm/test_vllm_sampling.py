@@ -144,6 +144,16 @@ def test_texts_can_be_distinct_accepted_and_extended(engine):
     assert (longer.acceptance.value < 1).all()
 
 
+def test_joined_length_limits_are_extended_apart_also_from_a_file(engine, tmp_path):
+    parts = [sbs_decode.sample(engine, ["a"], k=2, seed=0, max_new_tokens=limit) for limit in (2, 3)]
+    sbs_decode.Samples.cat(parts).save(tmp_path / "samples")
+    both = sbs_decode.Samples.load(tmp_path / "samples")
+    with pytest.raises(InputError, match="different length limits"):
+        sbs_decode.extend(engine, both, ["a", "a"], n=1)
+    longer, expected = (sbs_decode.extend(engine, each, ["a"], n=3) for each in (both.select(0), parts[0]))
+    assert drawn(longer) == drawn(expected)
+
+
 def test_extend_refuses_what_has_changed(engine, tiny_checkpoint):
     samples = sbs_decode.sample(engine, ["a"], k=2, seed=0, temperature=0.5)
     assert sbs_decode.extend(engine, samples, ["a"], n=1, k=2, seed=0, temperature=0.5).valid.all()
