@@ -20,6 +20,7 @@ from sbs_decode.core.history import History
 from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds
+from sbs_decode.estimators.controls import controlled_estimate, free_controls
 from sbs_decode.estimators.entropy import EntropyEstimator, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.keyed import acceptance, sum_by_key, weigh
@@ -82,6 +83,12 @@ class Samples(ModelOutput):
     vocab_size: Tensor | None = _per("input")
     root_keys: Tensor | None = _per("input")
     """`[B]`: the key that fixes each search's noise, wherever its input stands in a batch."""
+    reference_tokens: Tensor | None = _per("input", -1)
+    """`[B, M]`, under `references`: their tokens, with an EOS after each reference."""
+    reference_ends: Tensor | None = _per("input", -2)
+    """`[B, M]`: where in its reference each of those ends."""
+    reference_probs: Tensor | None = _per("token")
+    """`[B, k, M, T]` float32: the probability that each had at each step of each row."""
     draws: Samples | None = _per("sample")
     """Under `distinct_by`, `accept` or a condition: all that was drawn, which holds the threshold."""
     key_ranks: Tensor | None = _per("row", -1)
@@ -241,6 +248,9 @@ class Samples(ModelOutput):
         bounds: Bounds | None = None,
         level: float = 0.95,
         target: Any = None,
+        controls: Any = None,
+        control_means: Any = 0,
+        coefficients: Any = None,
     ) -> Estimate:
         """The expectation of a function of the sequence, for each input.
 
@@ -253,8 +263,23 @@ class Samples(ModelOutput):
                 An end with no limit leaves that end of the interval infinite.
             level: The confidence level of the interval.
             target: The rows' log-probabilities under another distribution, to estimate under that one.
+            controls: Control variates on each row, `[B, k]` or `[B, k, C]`, such as `free_controls()`.
+            control_means: Their expectations, as one number, `[C]` or `[B, C]`.
+            coefficients: The multiple of each to subtract, likewise. By default they are fitted on the
+                input's other repeats, or else on the other inputs.
         """
+        if controls is not None:
+            if target is not None:
+                raise InputError("the means of `controls` do not hold under a `target`: pass only one")
+            arguments = controls, control_means, coefficients, method, bounds, level
+            return controlled_estimate(self, values, *arguments)
+        if coefficients is not None:
+            raise InputError("`coefficients` are those of control variates: pass `controls` too")
         return weigh(self, method, target).estimate(values, bounds, level)
+
+    def free_controls(self) -> Tensor:
+        """`[B, k, C]`, with mean 0: surprisal less entropy and, under `references`, EOS less its chance."""
+        return free_controls(self)
 
     def entropy(
         self,
@@ -322,7 +347,8 @@ class Samples(ModelOutput):
         ]
 
     def _with_rows(self, fields: dict[str, Any]) -> Samples:
-        names = ("root_keys", "inputs_digest", "max_length", "vocab_size", "expansions")
+        names = ["root_keys", "inputs_digest", "max_length", "vocab_size", "expansions"]
+        names += ["reference_tokens", "reference_ends"]
         kept = {name: getattr(self, name) for name in names}
         return self._laid_out(self.prompts, settings=dict(self.settings), **kept, **fields)
 

@@ -30,6 +30,12 @@ def add_parsers(subparsers: Any) -> None:
         metavar="NAME",
         help=f"sacrebleu's tokenizer for BLEU: {_TOKENIZERS} (default: the one for --target-lang, or 13a)",
     )
+    add(
+        "--no-control-variates",
+        dest="control_variates",
+        action="store_false",
+        help="estimate BLEU and chrF from the outputs' scores alone, which has more noise",
+    )
     options.add_sampling_options(parser, k=20)
     parser.set_defaults(run=run)
 

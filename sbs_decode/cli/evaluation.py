@@ -10,6 +10,7 @@ from sbs_decode.cli.records import Record
 from sbs_decode.cli.tables import ESTIMATES_HEADER, estimates_row
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import composed, expected_score, sentence_scores
+from sbs_decode.jobs.identity import digest
 from sbs_decode.samples import Samples
 from sbs_decode.text.files import file_name, read_aligned
 from sbs_decode.text.inputs import Input, parse_inputs
@@ -34,12 +35,16 @@ class Evaluation(Job):
         contents = [each.content for each in self.inputs]
         self.references = references_by_line(contents, references, file_name(args.source))
         tokenize = choose_tokenizer(dict(enumerate(self.references, 1)), args.target_lang, args.tokenize)
-        self.settings = {"level": args.level, "tokenize": tokenize}
+        self.settings = {"level": args.level, "tokenize": tokenize, "control_variates": args.control_variates}
         self.format = (
             Format(estimates_row, ESTIMATES_HEADER) if options.output_format(args) == "table" else None
         )
         self._options: dict[str, Record] = {"bleu": {"tokenize": tokenize}, "chrf": {}}
         self._collected: dict[int, Record] = {}
+
+    def arguments_for(self, lines: list[int]) -> Record:
+        references = [self.references[line - 1] for line in lines]
+        return {"references": references} if self.settings["control_variates"] else {}
 
     def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
         level, references = self.settings["level"], [self.references[line - 1] for line in lines]
@@ -77,7 +82,7 @@ class Evaluation(Job):
             {"kind": "mean", "sentences": len(records)}
             | {name: estimates.figures(means[name], ()) for name in _METRICS}
             | {name: fmean(each[name] for each in records) for name in _MASSES}
-            | {"level": level, "signatures": signatures}
+            | {"level": level, "signatures": signatures, "references_digest": digest(self.references)}
         )
 
 

@@ -36,6 +36,10 @@ class Job(ABC):
     def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
         """For each input of a batch, the fields of its record. `texts` are `samples.texts`."""
 
+    def arguments_for(self, lines: list[int]) -> Record:
+        """Further arguments of `sample` that depend on the batch."""
+        return {}
+
     def check(self, model: TextModel) -> None:  # noqa: B027
         """Refuse options that do not suit the model."""
 

@@ -55,8 +55,10 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
         return with_carried_fields(place | fields | origin, carried)
 
     def draw(batch: Sequence[Prompt]) -> list[Record]:
-        samples = model.sample(batch, tokenizer=model.tokenizer, **settings, **job.arguments)
-        described = job.describe(samples, samples.texts(model.tokenizer), [prompt.line for prompt in batch])
+        lines = [prompt.line for prompt in batch]
+        arguments = {**job.arguments, **job.arguments_for(lines)}
+        samples = model.sample(batch, tokenizer=model.tokenizer, **settings, **arguments)
+        described = job.describe(samples, samples.texts(model.tokenizer), lines)
         return [record(prompt.line, fields) for prompt, fields in zip(batch, described, strict=True)]
 
     blank_lines = set(range(1, len(contents) + 1)) - {prompt.line for prompt in prompts}

@@ -35,7 +35,7 @@ class History:
         if undefined.any():
             depth, search, slot = undefined.nonzero()[0].tolist()
             masked = largest_logits[depth, search, slot] == -math.inf
-            slots = _backtrack(parents[:depth], torch.full_like(parents[0], slot))
+            slots = backtrack(parents[:depth], torch.full_like(parents[0], slot))
             prefix = tokens[:depth].gather(2, slots[1:])[:, search, 0].tolist()
             raise UndefinedDistributionError.after(search // self._repeats, prefix, bool(masked))
         return self
@@ -44,7 +44,7 @@ class History:
         """The last beam's tokens, their log-probabilities and entropies `[B, k, T]`, and its lengths."""
         parents, tokens, log_probs, rows, entropies, _ = self._tape.read()
         last = torch.arange(parents.shape[2], device=parents.device).expand_as(parents[0])
-        slots = _backtrack(parents, last)
+        slots = backtrack(parents, last)
         before, after = slots[:-1], slots[1:]
         grew = (rows.gather(2, before) >= 0) & (self.beam.log_probs > -math.inf)
         totals = log_probs.gather(2, after)
@@ -56,7 +56,7 @@ class History:
         return tokens, steps, entropies, grew.sum(0)
 
 
-def _backtrack(parents: Tensor, last: Tensor) -> Tensor:
+def backtrack(parents: Tensor, last: Tensor) -> Tensor:
     """`[T + 1, B, k]`: the slots at each depth that led to the slots `last`, given parents `[T, B, k]`."""
     slots = torch.cat([parents, last[None]])
     span = 1

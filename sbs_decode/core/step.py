@@ -30,6 +30,8 @@ class Step(NamedTuple):
     tokens: Tensor
     """The token that extends it, which is ignored if the slot was finished or is now empty."""
     pruned: tuple[Pruned, ...] = ()
+    watched: Tensor | None = None
+    """`[B, k, M]`, if asked for: the probabilities that the last beam's slots gave to M chosen tokens."""
 
     def drop(self, where: Tensor, residual: Nodes | None = None) -> Step:
         """Prune some of the survivors too. `residual` is what is undrawn below them, by default all."""

@@ -94,6 +94,13 @@ class NextTokens:
         log_probs.nan_to_num_(nan=-math.inf, neginf=-math.inf)  # a block with no allowed token
         return tokens, torch.where(rows < 0, self.blocks.only_child, log_probs)
 
+    def probs(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        """p(token | prefix) in float32, `[..., M]`. It is arbitrary for row -1 and for ids out of range."""
+        rows, tokens, source = rows[..., None], tokens % self.blocks.vocab_size, self.logits.device
+        logits = self.logits[rows.to(source), tokens.to(source)].to(rows.device)
+        log_totals = self._log_totals.add(self._peaks, alpha=1 / self.temperature).logsumexp(-1)
+        return log_totals[rows].neg().add(logits, alpha=1 / self.temperature).float().exp_()
+
     def predictions(self) -> Predictions:
         """For slots that are not active, the values are arbitrary."""
         return Predictions(self.rows, self.entropies[self.rows], self.largest_logits[self.rows])

@@ -19,7 +19,9 @@ _ROUNDING, _HALF_ROUNDING = 1e-3, 0.1
 class Sample(Protocol):
     """What the estimators read of a `Samples`."""
 
+    tokens: Tensor
     log_probs: Tensor
+    token_log_probs: Tensor
     token_entropies: Tensor
     lengths: Tensor
     valid: Tensor
@@ -29,6 +31,10 @@ class Sample(Protocol):
     log_weights: Tensor | None
     max_length: Tensor | None
     vocab_size: Tensor | None
+    inputs_digest: Tensor | None
+    reference_tokens: Tensor | None
+    reference_ends: Tensor | None
+    reference_probs: Tensor | None
     key_ranks: Tensor | None
     keys_wanted: Tensor | None
     settings: dict[str, Any]
@@ -51,12 +57,12 @@ def known_bounds(values: Any, sample: Sample) -> Bounds:
     return (0, 1) if _is_boolean(values) else UNBOUNDED
 
 
-def as_values(values: Any, valid: Tensor, bounds: Bounds = UNBOUNDED) -> Tensor:
+def as_values(values: Any, valid: Tensor, bounds: Bounds = UNBOUNDED, name: str = "values") -> Tensor:
     """One value or vector per row as float64 `[B, k, ...]`, with 0 for fillers whatever they held."""
-    values = _per_row(values, valid, "values")
+    values = _per_row(values, valid, name)
     real = values[valid].detach()
     if not real.isfinite().all():
-        raise InputError("values must be finite, but those of drawn sequences hold NaN or infinity")
+        raise InputError(f"{name} must be finite, but those of drawn sequences hold NaN or infinity")
     low, high = bounds
     if not low <= high:
         raise InputError(f"bounds must be (lowest, highest), got {bounds!r}")

@@ -7,16 +7,16 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from sbs_decode.errors import InputError, InputTypeError, MissingExtraError
-from sbs_decode.estimators.arguments import Sample
+from sbs_decode.estimators.arguments import Sample, as_values
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.keyed import weigh
-from sbs_decode.estimators.weights import Method
+from sbs_decode.estimators.score_controls import Scores, follows_references, score_corrections
+from sbs_decode.estimators.weights import Method, Weighting
 from sbs_decode.extras import import_extra
 
 SCORE_RANGE = (0.0, 100.0)
@@ -51,16 +51,11 @@ class UnsplitTextError(InputError):
         )
 
 
-class Scores(NamedTuple):
-    values: Tensor
-    """`[B, k]` float64, from 0 to 100."""
-    signature: str
-
-
 @dataclass(frozen=True)
 class ExpectedScore(Estimate):
     signature: str = ""
     """sacrebleu's record of how the sentences were scored."""
+    has_control_variate: bool = False
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
@@ -69,7 +64,8 @@ class ExpectedScore(Estimate):
             signatures = {re.sub(r"^nrefs:\w+", "nrefs:var", signature) for signature in signatures}
         if len(signatures) > 1:
             raise InputError(f"these scores were made in different ways: {' and '.join(sorted(signatures))}")
-        return replace(super().cat(parts), signature=signatures.pop())
+        is_controlled = all(part.has_control_variate for part in parts)
+        return replace(super().cat(parts), signature=signatures.pop(), has_control_variate=is_controlled)
 
 
 def bleu_tokenizer(references: References, trg_lang: str | None = None, tokenize: str | None = None) -> str:
@@ -81,7 +77,7 @@ def bleu_tokenizer(references: References, trg_lang: str | None = None, tokenize
     bleu = import_extra("sacrebleu").BLEU
     tokenize = tokenize or _tokenizer_of(trg_lang)
     if tokenize is None:
-        groups = _reference_groups(references, len(references))
+        groups = reference_groups(references, len(references))
         unsplit = [index for index, group in enumerate(groups) if any(map(_is_unsplit, group))]
         # Under a named language, a few such lines are quotations.
         if len(unsplit) > (len(groups) // 2 if trg_lang else 0):
@@ -111,7 +107,7 @@ def sentence_scores(
     """
     if metric not in _METRICS:
         raise InputError(f"unknown metric {metric!r}: choose from {', '.join(map(repr, _METRICS))}")
-    groups = _reference_groups(references, len(texts))
+    groups = reference_groups(references, len(texts))
     if any(isinstance(row, str) for row in texts):
         raise InputTypeError("texts must hold a list of texts for each input, as `Samples.texts` returns")
     name, defaults = _METRICS[metric]
@@ -124,16 +120,21 @@ def sentence_scores(
         return metric_class(**defaults | options, references=[[reference] for reference in group])
 
     @cache
-    def score(text: str, group: tuple[str, ...]) -> float:
+    def score(text: str, group: tuple[str, ...]) -> list[float]:
         # A corpus of one sentence has the sentence's score, and reuses the references' n-grams.
-        return scorer(group).corpus_score([composed(text)], None).score
+        found = scorer(group).corpus_score([composed(text)], None)
+        return [found.score, *(found.counts if metric == "bleu" else [0] * found.char_order)]
 
-    values = [[score(text, group) for text in row] for row, group in zip(texts, groups, strict=True)]
+    def units(text: str) -> list[str]:
+        return scorer(groups[0]).tokenizer(text).split() if metric == "bleu" else [*"".join(text.split())]
+
+    rows = [[score(text, group) for text in row] for row, group in zip(texts, groups, strict=True)]
+    found = torch.tensor(rows, dtype=torch.float64)
     signature = scorer(groups[0]).get_signature()
     if len(set(map(len, groups))) > 1:
         signature.update("nrefs", "var")
     # A perfect match rounds to just above 100.
-    return Scores(torch.tensor(values, dtype=torch.float64).clamp(*SCORE_RANGE), str(signature))
+    return Scores(found[..., 0].clamp(*SCORE_RANGE), str(signature), metric, found[..., 1:], units)
 
 
 def expected_score(
@@ -150,14 +151,21 @@ def expected_score(
     """The expected sentence `"bleu"` or `"chrf"` of each input, given `samples.texts(tokenizer)`.
 
     `trg_lang`, the language of the references, chooses BLEU's tokenizer. `options` go to sacrebleu.
+    If the sample was drawn with these `references`, the default `method` subtracts a control variate.
     """
     # A selection of the samples need not hold each input's repeats, and so has references for each sample.
     repeats = 1 if len(references) == len(samples.log_probs) else samples.settings.get("repeats", 1)
-    groups = _reference_groups(references, len(samples.log_probs) // repeats)
+    groups = reference_groups(references, len(samples.log_probs) // repeats)
     groups = [group for group in groups for _ in range(repeats)]
     scores = sentence_scores(texts, groups, metric, trg_lang=trg_lang, **options)
-    estimate = weigh(samples, method).estimate(scores.values, SCORE_RANGE, level)
-    return ExpectedScore(**vars(estimate), signature=scores.signature)
+    weighting = weigh(samples, method)
+    estimate = weighting.estimate(scores.values, SCORE_RANGE, level)
+    is_controlled = method is None and follows_references(samples, groups)
+    if is_controlled:
+        assert isinstance(weighting, Weighting)
+        corrections = score_corrections(weighting, groups, scores)
+        estimate = weighting.corrected(estimate, as_values(scores.values, samples.valid), corrections)
+    return ExpectedScore(**vars(estimate), signature=scores.signature, has_control_variate=is_controlled)
 
 
 def composed(text: str) -> str:
@@ -167,7 +175,7 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _reference_groups(references: References, count: int) -> list[tuple[str, ...]]:
+def reference_groups(references: References, count: int) -> list[tuple[str, ...]]:
     if isinstance(references, str):
         raise InputTypeError("references must be a list with one entry per input, not one string")
     if len(references) != count:

@@ -53,6 +53,12 @@ class Thresholds:
         nodes, probs = discretize(log_density, low, high, gaps.numel(), _NODES)
         return cls(log_probs, log_unsampled_mass, -nodes[..., 0].T, probs[..., 0].T)
 
+    def select(self, samples: Tensor) -> Thresholds:
+        return Thresholds(*(field[samples] for field in vars(self).values()))
+
+    def cpu(self) -> Thresholds:
+        return Thresholds(*(field.cpu() for field in vars(self).values()))
+
     def average(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """The mean `[B, x]` over κ of a function from surpluses `[B, n, k]` to `[B, n, x]`.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import torch
@@ -79,6 +80,17 @@ class Weighting:
             distances=distances,
             level=level,
         )
+
+    def corrected(self, plain: Estimate, values: Tensor, corrections: Tensor) -> Estimate:
+        """`plain`, the default estimate for `values` `[B, k]`, less a control that tracks their distances."""
+        assert self.thresholds is not None
+        assert plain.distances is not None
+        shift = _weighted_sum(self.log_weights.exp(), corrections)
+        variance = self._variance(self.thresholds, (values - corrections)[..., None])
+        distances = plain.distances._replace(
+            value=plain.distances.value + torch.stack([-shift, shift], -1), variance=variance.expand(-1, 2)
+        )
+        return replace(plain, value=plain.value - shift, stderr=variance[:, 0].sqrt(), distances=distances)
 
     def _variance(self, thresholds: Thresholds, values: Tensor) -> Tensor:
         """E[Σ w²(1 - q) f²] - Var[Σ w f] over κ: Murthy's unbiased estimate, or the paper's for one κ."""

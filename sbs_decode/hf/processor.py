@@ -73,7 +73,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         self._check_defined(next_tokens, prefixes.shape[2])
         self._prefixes, self._step = prefixes, select(beam, next_tokens)
 
-        survivors, parents, tokens, _ = self._step
+        survivors, parents, tokens, *_ = self._step
         gains = (survivors.gumbels - beam.gumbels.gather(1, parents)).nan_to_num(
             nan=-math.inf, neginf=-math.inf
         )
@@ -85,7 +85,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
 
     def _survivors(self, prefixes: Tensor, config: GenerationConfig) -> Nodes:
         """Find the rows that beam search kept among the survivors of the last step."""
-        survivors, parents, tokens, _ = self._step
+        survivors, parents, tokens, *_ = self._step
         selected = torch.cat([self._prefixes.take_along_dim(parents[..., None], 1), tokens[..., None]], 2)
         matches = (prefixes[:, :, None] == selected[:, None]).all(-1) & (survivors.gumbels > -math.inf)[
             :, None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sbs_decode.core.checks import check_count, check_k
 from sbs_decode.core.noise import Seed, resolve_seed, root_keys
+from sbs_decode.estimators.metrics import References
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import combine, input_digests
@@ -23,6 +24,7 @@ from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
 from sbs_decode.strategies.distinct import Accept, DistinctBy, Selection
+from sbs_decode.strategies.watching import watching
 
 
 def sample(
@@ -39,6 +41,7 @@ def sample(
     grammar: Grammar | None = None,
     conditional: bool | None = None,
     max_expansions: int | None = None,
+    references: References | None = None,
     **generate_kwargs: Any,
 ) -> Samples:
     """Draw k distinct sequences for each input, as an exact sample without replacement.
@@ -64,6 +67,8 @@ def sample(
             `prefix_allowed_tokens_fn`, in place of masking each step. By default, only if there is a grammar.
         max_expansions: The most prefixes that a conditional search may run the model on, for each input: by
             default 2,000 + 100 k.
+        references: One or several for each input. The search then records the probabilities of their
+            tokens, from which `expected_score` gets less error. It needs `tokenizer`, and changes no draw.
     """
     arguments = call_arguments(model, inputs, generate_kwargs)
 
@@ -96,7 +101,7 @@ def sample(
             repeats,
             "fixed beam" if strategy == "stochastic_beam" else "beam",
         )
-        return run_search(engine, keys, size)
+        return watching(run_search, references, arguments.get("tokenizer"))(engine, keys, size)
 
     name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", repr(strategy))
     return run(

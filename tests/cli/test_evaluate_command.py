@@ -88,6 +88,19 @@ def test_intervals_hold_the_truth_whatever_the_batch(evaluate, truths, k):
             assert (together[name]["stderr"] is None) == (k == 1)
 
 
+def test_control_variates_are_the_default_and_lower_the_error(evaluate):
+    Path("many").write_text("a b c\n" * 60)
+    Path("same").write_text("a b a a\n" * 60)
+    ours, plain = (
+        records(evaluate(f"many same -k 8 --max-new-tokens 6 {flag}"))[-1]
+        for flag in ("", "--no-control-variates")
+    )
+    assert (ours["settings"]["control_variates"], plain["settings"]["control_variates"]) == (True, False)
+    assert ours["entropy"] == plain["entropy"]
+    for name in ("bleu", "chrf"):
+        assert ours[name]["stderr"] < plain[name]["stderr"]
+
+
 def test_the_table_shows_the_same_figures(evaluate):
     mean = records(evaluate("source first -k 4 --tokenize char"))[-1]["bleu"]
     _, out, _ = evaluate("source first -k 4 --tokenize char --format table")

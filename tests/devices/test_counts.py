@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import stand_in
 import torch
+from tiny_commands import tiny_tokenizer
 from tiny_models import random_prompts, tiny_model
 from toys import EOS, padded_batch
 from transformers import AutoModelForSeq2SeqLM
@@ -55,19 +56,33 @@ def run(model, lengths, steps, k=8, **settings):
     assert samples.lengths.cpu().eq(steps).all()
 
 
+def cost_per_step(model, machine, **settings):
+    counts = []
+    for steps in (4, 52):  # the difference leaves out what a call costs once
+        machine.kernels.clear()
+        machine.waits.clear()
+        run(model, (5, 9, 3, 9), steps, **settings)
+        counts.append(torch.tensor([len(machine.kernels), len(machine.waits)]))
+    kernels, waits = ((counts[1] - counts[0]) / 48).tolist()
+    print(
+        f"{model.config.model_type}: {kernels:.1f} kernels and {waits:.2f} waits per step, "
+        f"{counts[0][1]} waits per call"
+    )
+    return kernels, waits
+
+
+def test_following_references_adds_a_few_kernels_and_no_wait(monkeypatch):
+    with counted("t5", monkeypatch) as (model, machine):
+        kernels, waits = cost_per_step(model, machine)
+        following = cost_per_step(model, machine, references=["a b"] * 4, tokenizer=tiny_tokenizer())
+    assert kernels < following[0] <= kernels + 10
+    assert following[1] == waits
+
+
 @pytest.mark.parametrize("model_type", MODELS)
 def test_a_step_launches_few_kernels_and_seldom_waits(model_type, monkeypatch):
     with counted(model_type, monkeypatch) as (model, machine):
-        counts = []
-        for steps in (4, 52):  # the difference leaves out what a call costs once
-            machine.kernels.clear()
-            machine.waits.clear()
-            run(model, (5, 9, 3, 9), steps)
-            counts.append(torch.tensor([len(machine.kernels), len(machine.waits)]))
-    kernels, waits = ((counts[1] - counts[0]) / 48).tolist()
-    print(
-        f"{model_type}: {kernels:.1f} kernels and {waits:.2f} waits per step, {counts[0][1]} waits per call"
-    )
+        kernels, waits = cost_per_step(model, machine)
     assert 50 < kernels <= 130
     assert 0 < waits <= 0.25
 

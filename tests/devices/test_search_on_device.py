@@ -7,6 +7,7 @@ import stand_in
 import torch
 from accelerate import dispatch_model
 from architecture_checks import assert_any_depths_agree, decoder_of
+from tiny_commands import tiny_tokenizer
 from tiny_models import random_prompts, tiny_model
 from toys import EOS, drawn, markov_model, padded_batch, random_logits, tiny_llama
 from transformers import AutoModelForSeq2SeqLM
@@ -14,6 +15,7 @@ from transformers import AutoModelForSeq2SeqLM
 from sbs_decode import (
     SequenceModel,
     StochasticBeamLogitsProcessor,
+    expected_score,
     extend,
     minimum_bayes_risk,
     rescore,
@@ -115,6 +117,22 @@ def test_estimates(device):
     expected, ours = (
         results(sample(model, **inputs, **SETTINGS)) for model, inputs in on_both("llama", device)
     )
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_control_variates(device):
+    tokenizer, references = tiny_tokenizer(), ["a b b a", ["b a", "b b b"]]
+
+    def results(model, inputs):
+        samples = sample(model, **inputs, **SETTINGS, references=references, tokenizer=tokenizer)
+        texts = samples.to("cpu").texts(tokenizer)
+        estimates = [expected_score(samples, texts, references, metric) for metric in ("bleu", "chrf")]
+        assert all(estimate.has_control_variate for estimate in estimates)
+        estimates.append(samples.estimate(samples.lengths, controls=samples.free_controls()))
+        numbers = [each for estimate in estimates for each in (estimate.value, *estimate.interval)]
+        return [each.cpu() for each in (*numbers, samples.reference_probs)]
+
+    expected, ours = (results(*pair) for pair in on_both("llama", device))
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
 
 

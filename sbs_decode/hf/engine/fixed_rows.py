@@ -19,6 +19,7 @@ from sbs_decode.hf import compat
 from sbs_decode.hf.engine.groups import FullGrid
 from sbs_decode.hf.engine.tree import TreeDecoder
 from sbs_decode.hf.generate.stock_processors import Bias, acts_at, precomputed, reads_only_scores
+from sbs_decode.strategies.watching import Watching
 
 COMPILE_OPTIONS: dict[str, Any] = {"mode": "reduce-overhead"}
 
@@ -86,18 +87,21 @@ class FixedRows:
         # As tensors, the counts are inputs of a graph and not part of it.
         counts = self._counts[tree.reserve(self._groups)], self._counts[place]
         with self.decoder.routed():
-            if self.is_compiled and policy is select and all(map(reads_only_scores, processors)):
-                step, predictions, self._rows = self._replay(beam, rows, counts, processors)
+            is_plain = (policy.policy if isinstance(policy, Watching) else policy) is select
+            if self.is_compiled and is_plain and all(map(reads_only_scores, processors)):
+                step, predictions, self._rows = self._replay(policy, beam, rows, counts, processors)
             else:
                 step, predictions, self._rows = self._step(
                     policy, beam, rows, counts, processors, (place, length, depth)
                 )
         return step, predictions
 
-    def _replay(self, beam: Nodes, rows: _Rows, counts: tuple[Tensor, Tensor], processors: list[Any]) -> Any:
+    def _replay(
+        self, policy: Policy, beam: Nodes, rows: _Rows, counts: tuple[Tensor, Tensor], processors: list[Any]
+    ) -> Any:
         torch.compiler.cudagraph_mark_step_begin()
         with compat.many_compilations():
-            outputs = _compiled_step()(self, select, beam, rows, counts, processors)
+            outputs = _compiled_step()(self, policy, beam, rows, counts, processors)
         return _cloned(outputs)  # the next replay overwrites them
 
     def _step(

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from architecture_checks import preferring
+from tiny_commands import tiny_tokenizer
 from tiny_models import random_prompts, tiny_model
 from toys import EOS, drawn, padded_batch
 from transformers import AutoModelForSeq2SeqLM
@@ -68,6 +69,16 @@ def test_the_step_is_one_graph_that_serves_a_whole_bucket(model_type, options, s
     operations = " ".join(str(node.target) for node in graph.graph.nodes)
     assert "scaled_dot_product_attention" in operations
     assert "topk" in operations
+
+
+def test_references_of_different_lengths_are_followed_in_one_graph(as_on_cuda):
+    model, prompts = optimize(tiny_model("llama")), random_prompts(3, 4)
+    for references in (["a b", "b"], ["b a a b", "a"]):
+        settings = {"references": references, "tokenizer": tiny_tokenizer()}
+        expected = sample(model, **padded_batch(model, prompts), **SETTINGS | settings)
+        ours = as_on_cuda(model, prompts, **settings)
+        torch.testing.assert_close(ours.reference_probs, expected.reference_probs)
+    assert len(as_on_cuda.graphs) == 1
 
 
 def test_each_replay_writes_into_the_same_memory(as_on_cuda):
