@@ -3,15 +3,15 @@
 import copy
 import multiprocessing
 import random
-import tempfile
 from collections import defaultdict
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
+import ctranslate2_peer
 import measuring
 import torch
 from measuring import SMOLLM, T5, measure, print_table
@@ -39,7 +39,7 @@ WORKLOADS = {
     "short-prompt": Workload(SMOLLM, 16, 1.0, 64, prompt_tokens=16),
 }
 STOCK = ("stock sampling", "stock beam", "stock beam sampling")
-COMPILED = "compiled sampling"
+COMPILED, CTRANSLATE2 = "compiled sampling", "CTranslate2 beam"
 OURS = ("default", "optimized")
 
 
@@ -71,33 +71,6 @@ def generate_calls(model, optimized, workload, inputs, seed, with_compiled):
     if with_compiled:  # with a static cache, `generate` compiles its step on a GPU
         modes[COMPILED] = model, sampling | {"cache_implementation": "static"}
     return {name: partial(each.generate, **common, **settings) for name, (each, settings) in modes.items()}
-
-
-@cache
-def load_ctranslate2(device, dtype):
-    import ctranslate2
-
-    with tempfile.TemporaryDirectory() as folder:
-        ctranslate2.converters.TransformersConverter(T5).convert(folder, force=True)
-        translator = ctranslate2.Translator(
-            folder, device.type, compute_type=dtype, intra_threads=torch.get_num_threads()
-        )
-    translator.translate_batch([["</s>"]], max_decoding_length=2)
-    return translator, AutoTokenizer.from_pretrained(T5)
-
-
-def measure_ctranslate2(args, workload, sources):
-    """The cost of CTranslate2's beam search on lists of token ids."""
-    translator, tokenizer = load_ctranslate2(args.device, args.dtype)
-    translate = partial(
-        translator.translate_batch,
-        [tokenizer.convert_ids_to_tokens(ids) for ids in sources],
-        beam_size=workload.k,
-        num_hypotheses=workload.k,
-        length_penalty=0,
-        max_decoding_length=workload.max_new_tokens,
-    )
-    return measure(translate, args.device)
 
 
 def count_work(call, model):
@@ -175,8 +148,9 @@ def time_rounds(workload, optimized, rounds, args, peer_process):
         if args.ctranslate2 and workload.model == T5:
             rows = zip(inputs["input_ids"], inputs["attention_mask"].bool(), strict=True)
             sources = [ids[mask].tolist() for ids, mask in rows]
-            costs["CTranslate2 beam"].append(
-                peer_process.submit(measure_ctranslate2, args, workload, sources).result()
+            settings = workload.k, workload.max_new_tokens
+            costs[CTRANSLATE2].append(
+                peer_process.submit(ctranslate2_peer.beam_search, args, sources, *settings).result()
             )
         if args.device.type == "cpu":
             work.append(count_work(calls["optimized"], optimized))
@@ -217,7 +191,7 @@ def speed_up(costs, peers, ours):
 def report(results):
     modes = [
         mode
-        for mode in (*STOCK, COMPILED, "CTranslate2 beam", *OURS)
+        for mode in (*STOCK, COMPILED, CTRANSLATE2, *OURS)
         if any(mode in costs for costs, _ in results.values())
     ]
     for title, cell in {
@@ -231,7 +205,7 @@ def report(results):
         print_table([title, *modes], rows)
 
     peers = {"fastest stock": STOCK, "beam sampling": STOCK[2:]}
-    peers |= {peer: [peer] for peer in (COMPILED, "CTranslate2 beam") if peer in modes}
+    peers |= {peer: [peer] for peer in (COMPILED, CTRANSLATE2) if peer in modes}
     print_table(
         ["Speed-up", *(f"{ours} over {peer}" for peer in peers for ours in OURS)],
         [
@@ -257,7 +231,7 @@ def main():
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--ctranslate2", action="store_true", help="add that peer, which must be installed")
+    ctranslate2_peer.add_option(parser)
     parser.add_argument(
         "--compiled", action="store_true", help="add stock sampling with a static cache, which a GPU compiles"
     )
@@ -272,8 +246,7 @@ def main():
     if args.together:
         report(run_together(args))
         return
-    # In this process, CTranslate2's OpenMP threads would slow down every later call of torch.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer_process:
+    with ctranslate2_peer.process() as peer_process:
         report({name: run_workload(name, args, peer_process) for name in args.workloads})
 
 
