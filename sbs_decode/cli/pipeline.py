@@ -5,7 +5,6 @@ import secrets
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from importlib.metadata import version
 from typing import Any
 
 from transformers.utils import logging
@@ -17,7 +16,7 @@ from sbs_decode.cli.progress import progress_bar
 from sbs_decode.cli.records import Record, identity, with_carried_fields
 from sbs_decode.cli.signals import uninterrupted
 from sbs_decode.errors import InputError
-from sbs_decode.jobs.identity import digest
+from sbs_decode.jobs.identity import digest, versions
 from sbs_decode.jobs.journal import FORMAT_VERSION
 from sbs_decode.jobs.memory import Halving, free_memory, inputs_that_fit
 from sbs_decode.jobs.processes import Processes, joined_processes
@@ -108,7 +107,7 @@ def _origin(
         "model_revision": model_revision(args.model),
         "inputs_digest": digest([job.inputs, prompts, job.references]),
         "settings": {name: value for name, value in settings.items() if value is not None},
-        "versions": {name: version(name) for name in ("sbs-decode", "transformers", "torch")},
+        "versions": versions("transformers", "torch"),
     }
 
 

@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ import torch
 from sbs_decode.experiments.config import Config
 from sbs_decode.experiments.data import Sentence
 from sbs_decode.experiments.store import Record
-from sbs_decode.jobs.identity import digest
+from sbs_decode.jobs.identity import digest, versions
 from sbs_decode.text.languages import Languages
 from sbs_decode.text.loading import model_revision
 
-_LIBRARIES = ("sbs-decode", "torch", "transformers", "tokenizers", "accelerate", "sacrebleu")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "sacrebleu")
 
 
 def identity(config: Config, experiment: str, sentences: Sequence[Sentence], languages: Languages) -> Record:
@@ -31,7 +30,7 @@ def identity(config: Config, experiment: str, sentences: Sequence[Sentence], lan
 
 def environment(device: torch.device, processes: int) -> dict[str, Any]:
     return {
-        "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        "versions": {"python": platform.python_version()} | versions(*_LIBRARIES),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processes": processes,
     }

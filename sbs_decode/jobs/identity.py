@@ -3,7 +3,10 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
+
+from sbs_decode import __version__
 
 
 def digest(value: Any) -> str:
@@ -16,3 +19,8 @@ def differences(
     """Each key with two different values, in words. It is empty if there is none."""
     changed = [key for key in {**first, **second} if first.get(key) != second.get(key)]
     return "; ".join(wording.format(key, first.get(key), second.get(key)) for key in changed)
+
+
+def versions(*libraries: str) -> dict[str, str]:
+    """Ours comes from the source, since a checkout runs without being installed."""
+    return {"sbs-decode": __version__} | {name: version(name) for name in libraries}
