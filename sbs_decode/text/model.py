@@ -55,6 +55,10 @@ class TextModel:
             pack_weights(model)
         return cls(model, tokenizer, languages)
 
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.model.config.is_encoder_decoder)
+
     @cached_property
     def max_positions(self) -> int:
         """The most tokens that the encoder or the decoder can hold."""
@@ -62,7 +66,7 @@ class TextModel:
 
     def output_limit(self, max_new_tokens: int | None = None) -> int:
         """`max_new_tokens` once checked, or the default, which depends on the model alone."""
-        is_seq2seq = self.model.config.is_encoder_decoder
+        is_seq2seq = self.is_encoder_decoder
         if max_new_tokens is None:
             return default_max_new_tokens(self.max_positions, is_seq2seq)
         if max_new_tokens > (most := self.max_positions if is_seq2seq else self.max_positions - 1):
@@ -102,7 +106,7 @@ class TextModel:
 
     def inputs(self, batch: Sequence[Prompt]) -> dict[str, Any]:
         """The batch as arguments of `generate`, padded on the side that the model needs."""
-        side = "right" if self.model.config.is_encoder_decoder else "left"
+        side = "right" if self.is_encoder_decoder else "left"
         rows = [torch.tensor(prompt.ids) for prompt in batch]
 
         def pad(rows: list[Tensor], value: int) -> Tensor:
@@ -131,7 +135,7 @@ class TextModel:
         room = self.max_positions - len(prompt.ids)
         if room < 0 or not prompt.ids:
             raise InputError(f"{size}, and the model allows 1 to {self.max_positions}")
-        if room < max_new_tokens and not self.model.config.is_encoder_decoder:
+        if room < max_new_tokens and not self.is_encoder_decoder:
             raise InputError(
                 f"{size}, which leaves {room} of the model's {self.max_positions} for the output: "
                 f"shorten it, or lower `max_new_tokens` from {max_new_tokens}"

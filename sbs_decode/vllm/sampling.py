@@ -126,7 +126,7 @@ class _Call:
 
     def batch(
         self,
-        seed: int | list[int],
+        seed: int | list[int] | None,
         repeats: int,
         sizes: Sequence[int],
         selection: Selection,
@@ -134,12 +134,18 @@ class _Call:
     ) -> Batch:
         settings: dict[str, Any] = {"strategy": "stochastic_beam", "seed": seed, "repeats": repeats}
         settings |= self.settings
+        keys = (
+            root_keys(seed, len(self.prompts), repeats, self.digests).flatten()
+            if earlier is None
+            else earlier["root_keys"]
+        )
         decoder, width = TextDecoder(self.tokenizer, settings), max(map(len, self.prompts))
 
         def finish(draws: Samples, searches: list[int]) -> Samples:
             inputs = torch.tensor(searches) // repeats
             draws = replace(
                 draws,
+                root_keys=keys[searches],
                 inputs_digest=self.origins[inputs],
                 max_length=torch.full_like(inputs, settings["max_new_tokens"]),
                 vocab_size=torch.full_like(inputs, self.engine.vocab_size),
@@ -149,7 +155,7 @@ class _Call:
 
         return Batch(
             Continuer(self.engine, self.prompts, settings),
-            root_keys(seed, len(self.prompts), repeats, self.digests).flatten().tolist(),
+            keys.tolist(),
             sizes,
             self.engine.concurrency,
             repeats,

@@ -154,6 +154,13 @@ def test_joined_length_limits_are_extended_apart_also_from_a_file(engine, tmp_pa
     assert drawn(longer) == drawn(expected)
 
 
+def test_a_joined_saved_and_selected_sample_can_be_extended(engine, tmp_path):
+    parts = [sbs_decode.sample(engine, text, k=2, seed=seed, max_new_tokens=4) for seed, text in enumerate(["a", "cb"])]
+    sbs_decode.Samples.cat(parts).save(tmp_path / "both")
+    longer = sbs_decode.extend(engine, sbs_decode.Samples.load(tmp_path / "both").select([1, 0]), ["cb", "a"], n=3)
+    assert drawn(longer)[1:] == drawn(sbs_decode.extend(engine, parts[0], "a", n=3))
+
+
 def test_extend_refuses_what_has_changed(engine, tiny_checkpoint):
     samples = sbs_decode.sample(engine, ["a"], k=2, seed=0, temperature=0.5)
     assert sbs_decode.extend(engine, samples, ["a"], n=1, k=2, seed=0, temperature=0.5).valid.all()

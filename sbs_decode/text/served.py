@@ -1,0 +1,47 @@
+"""A model behind a vLLM server, with its tokenizer: lines of text in, lines of text out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from sbs_decode.samples import Samples
+from sbs_decode.text.languages import Languages
+from sbs_decode.text.model import TextModel, line_seed
+from sbs_decode.text.prompts import Prompt
+from sbs_decode.vllm.engine import VLLM
+from sbs_decode.vllm.sampling import sample_each
+
+
+class ServedModel(TextModel):
+    """It has no batches: each line goes at its own pace."""
+
+    model: VLLM
+
+    @classmethod
+    def connect(cls, url: str, name: str, **options: Any) -> ServedModel:
+        """`options` are those of `VLLM`."""
+        engine = VLLM(url, model=name, **options)
+        return cls(engine, engine.tokenizer, Languages())
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return False
+
+    @cached_property
+    def max_positions(self) -> int:
+        return self.model.backend.max_length
+
+    def sample_each(
+        self, prompts: Sequence[Prompt], report: Callable[[Prompt, Samples], None], seed: int, **settings: Any
+    ) -> None:
+        """Call `report` with each line as soon as it is done."""
+        if prompts:
+            sample_each(
+                self.model,
+                [prompt.ids for prompt in prompts],
+                lambda index, samples: report(prompts[index], samples),
+                seed=[line_seed(seed, prompt.line, prompt.ids) for prompt in prompts],
+                **settings,
+            )
