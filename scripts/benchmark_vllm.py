@@ -36,7 +36,7 @@ PROMPTS = [
 class Benchmark:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.url = options, os.environ["VLLM_URL"]
-        self.engine = sbs_decode.VLLM(self.url, top_log_probs=options.top_log_probs)
+        self.engine = sbs_decode.VLLM(self.url)
         self.prompts = self.engine.tokenizer(PROMPTS[: options.prompts])["input_ids"]
         key = {"Authorization": f"Bearer {os.environ.get('VLLM_API_KEY')}"}
         self.http = urllib3.PoolManager(maxsize=len(self.prompts), headers=key)
@@ -90,13 +90,12 @@ def main() -> None:
     default_runs = ["plain:1", "ours:1", "plain:0.3", "ours:0.3", "plain:0.1", "ours:0.1", "retrying:0.1"]
     parser.add_argument("runs", nargs="*", default=default_runs, metavar="METHOD:TEMPERATURE")
     parser.add_argument("--prompts", type=int, default=len(PROMPTS))
-    parser.add_argument("-k", type=int, default=8)
+    parser.add_argument("-k", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=16, help="the length limit")
-    parser.add_argument("--cap", type=int, default=16, help="the most requests per prompt when retrying")
-    parser.add_argument("--top-log-probs", type=int, default=20)
+    parser.add_argument("--cap", type=int, default=12, help="the most requests per prompt when retrying")
     options = parser.parse_args()
     benchmark = Benchmark(options)
-    sbs_decode.sample(benchmark.engine, benchmark.prompts[:4], k=4, max_new_tokens=4)  # to warm up
+    sbs_decode.sample(benchmark.engine, benchmark.prompts, k=options.k, max_new_tokens=2)  # to warm up
 
     print(
         "| Temperature | Method | Seconds | Distinct, mean | Prompts with k | Rounds, mean (most) | Tokens |"

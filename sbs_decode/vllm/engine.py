@@ -39,7 +39,7 @@ class VLLM:
         concurrency: int = DEFAULT_CONCURRENCY,
         timeout: float = 600.0,
         retries: int = 8,
-        top_log_probs: int = 20,
+        top_log_probs: int = 8,
     ) -> None:
         check_count("concurrency", concurrency)
         check_count("retries", retries, least=0)

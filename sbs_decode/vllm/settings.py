@@ -35,6 +35,7 @@ _REASONS = {
     "stop": "it is called `stop_strings` here",
     "stop_token_ids": "it is called `eos_token_id` here",
     "n": "it is called `k` here",
+    "grammar": "its search needs each step's whole distribution",
     "strategy": "the other strategies need each step's whole distribution",
 }
 

@@ -79,6 +79,7 @@ def assert_each_draw_is_from_what_was_left(samples, law):
     assert min(pvalues) > SIGNIFICANCE / len(pvalues)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("temperature", "listed"), [(1.0, 2), (0.3, 0), (0.3, 1), (0.4, 4)])
 def test_samples_follow_the_law(temperature, listed):
     law = markov_law(LOGITS, LENGTH, temperature)
@@ -225,6 +226,7 @@ def by_first_token(engine, k, count, earlier=None):
     return batch.run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_extended", [False, True])
 def test_keys_follow_their_law(is_extended):
     logits = random_logits(4, seed=1, scale=0.5)

@@ -155,9 +155,14 @@ def test_joined_length_limits_are_extended_apart_also_from_a_file(engine, tmp_pa
 
 
 def test_a_joined_saved_and_selected_sample_can_be_extended(engine, tmp_path):
-    parts = [sbs_decode.sample(engine, text, k=2, seed=seed, max_new_tokens=4) for seed, text in enumerate(["a", "cb"])]
+    parts = [
+        sbs_decode.sample(engine, text, k=2, seed=seed, max_new_tokens=4)
+        for seed, text in enumerate(["a", "cb"])
+    ]
     sbs_decode.Samples.cat(parts).save(tmp_path / "both")
-    longer = sbs_decode.extend(engine, sbs_decode.Samples.load(tmp_path / "both").select([1, 0]), ["cb", "a"], n=3)
+    longer = sbs_decode.extend(
+        engine, sbs_decode.Samples.load(tmp_path / "both").select([1, 0]), ["cb", "a"], n=3
+    )
     assert drawn(longer)[1:] == drawn(sbs_decode.extend(engine, parts[0], "a", n=3))
 
 
@@ -169,6 +174,9 @@ def test_extend_refuses_what_has_changed(engine, tiny_checkpoint):
             sbs_decode.extend(engine, samples, inputs, n=1, **settings)
     with pytest.raises(InputError, match="seed=0"):
         sbs_decode.extend(engine, samples, ["a"], n=1, seed=1)
+    shorter = sbs_decode.sample(engine, ["a"], k=2, temperature=0.5, max_new_tokens=2)
+    with pytest.raises(InputError, match="different length limits"):
+        sbs_decode.extend(engine, sbs_decode.Samples.cat([samples, shorter]), ["a", "a"], n=1)
     with pytest.raises(InputError, match="drawn from vLLM"):
         sbs_decode.extend(engine, sbs_decode.sample(tiny_checkpoint[0], torch.tensor([[2]]), k=2), ["a"], n=1)
 

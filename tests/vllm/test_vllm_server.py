@@ -90,8 +90,8 @@ def test_finished_inputs_are_kept_and_the_rest_resume(vllm_server):
 
 
 def test_a_request_that_always_times_out_is_an_error(vllm_server):
-    engine = sbs_decode.VLLM(vllm_server.url, timeout=0.3, retries=1)
-    vllm_server.interfere = lambda handler, body: is_sampling(body) and not time.sleep(0.5)
+    engine = sbs_decode.VLLM(vllm_server.url, timeout=0.7, retries=1)
+    vllm_server.interfere = lambda handler, body: is_sampling(body) and not time.sleep(1)
     with pytest.raises(UnfinishedError, match="timed out"):
         sbs_decode.sample(engine, "a", k=2)
     first, second = (body for *_, body in vllm_server.seen if is_sampling(body))
