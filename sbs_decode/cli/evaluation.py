@@ -35,7 +35,8 @@ class Evaluation(Job):
         contents = [each.content for each in self.inputs]
         self.references = references_by_line(contents, references, file_name(args.source))
         tokenize = choose_tokenizer(dict(enumerate(self.references, 1)), args.target_lang, args.tokenize)
-        self.settings = {"level": args.level, "tokenize": tokenize, "control_variates": args.control_variates}
+        has_controls = args.control_variates and args.server is None  # they need each step's distribution
+        self.settings = {"level": args.level, "tokenize": tokenize, "control_variates": has_controls}
         self.format = (
             Format(estimates_row, ESTIMATES_HEADER) if options.output_format(args) == "table" else None
         )

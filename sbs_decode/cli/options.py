@@ -7,6 +7,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from sbs_decode.errors import InputError
 from sbs_decode.text.files import STDIN
 from sbs_decode.text.inputs import is_valid_text
 
@@ -67,6 +68,16 @@ def output_format(args: Namespace) -> str:
     return args.format or ("table" if args.output is None and sys.stdout.isatty() else "jsonl")
 
 
+def check_server_options(args: Namespace, process_count: int) -> None:
+    if args.server is None:
+        if args.checkpoint is not None:
+            raise InputError("--checkpoint applies only with --server")
+    elif args.device or args.dtype:
+        raise InputError("the server chooses the device and the dtype: leave out --device and --dtype")
+    elif process_count > 1:
+        raise InputError("--server needs only one process: raise --batch-size to keep the server busier")
+
+
 def reads_standard_input(args: Namespace) -> bool:
     if args.command == "sample":
         return not args.texts and args.file in (None, STDIN)
@@ -90,6 +101,8 @@ def add_model_options(parser: ArgumentParser) -> None:
         choices=["float32", "bfloat16", "float16"],
         help="(default: float32 on a CPU, else the checkpoint's)",
     )
+    add("--server", metavar="URL", help="draw from the vLLM server that has MODEL, and load no weights")
+    add("--checkpoint", metavar="NAME", help="with --server: where the tokenizer is, if not where it says")
 
 
 def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:

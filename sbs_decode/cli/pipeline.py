@@ -20,15 +20,18 @@ from sbs_decode.jobs.identity import digest, versions
 from sbs_decode.jobs.journal import FORMAT_VERSION
 from sbs_decode.jobs.memory import Halving, free_memory, inputs_that_fit
 from sbs_decode.jobs.processes import Processes, joined_processes
+from sbs_decode.samples import Samples
 from sbs_decode.text.loading import model_revision
 from sbs_decode.text.model import TextModel, batches
 from sbs_decode.text.prompts import Prompt
+from sbs_decode.text.served import ServedModel
 
 
 def run(args: Namespace, read_job: Callable[[Namespace], Job]) -> None:
     with joined_processes() as processes:
         if processes.count > 1 and options.reads_standard_input(args):
             raise InputError("several processes cannot share standard input: give them a file")
+        options.check_server_options(args, processes.count)
         job = read_job(args)
         opened = (
             open_output(args.output, job.format or JSON_LINES) if processes.is_main else nullcontext(Output())
@@ -47,18 +50,20 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
     settings |= options.sampling_settings(args)
     origin = _origin(args, job, model, prompts, settings)
     processes.check_same(identity(origin))
+    arguments = {"tokenizer": model.tokenizer, **settings, **job.arguments}
 
     def record(line: int, fields: Record) -> Record:
         content, carried = job.inputs[line - 1]
         place = {"format_version": FORMAT_VERSION, "line": line, "input": content}
         return with_carried_fields(place | fields | origin, carried)
 
-    def draw(batch: Sequence[Prompt]) -> list[Record]:
-        lines = [prompt.line for prompt in batch]
-        arguments = {**job.arguments, **job.arguments_for(lines)}
-        samples = model.sample(batch, tokenizer=model.tokenizer, **settings, **arguments)
-        described = job.describe(samples, samples.texts(model.tokenizer), lines)
+    def describe(batch: Sequence[Prompt], samples: Samples) -> list[Record]:
+        described = job.describe(samples, samples.texts(model.tokenizer), [prompt.line for prompt in batch])
         return [record(prompt.line, fields) for prompt, fields in zip(batch, described, strict=True)]
+
+    def draw(batch: Sequence[Prompt]) -> list[Record]:
+        own = job.arguments_for([prompt.line for prompt in batch])
+        return describe(batch, model.sample(batch, **arguments, **own))
 
     blank_lines = set(range(1, len(contents) + 1)) - {prompt.line for prompt in prompts}
     blanks = {line: job.blank and record(line, job.blank) for line in blank_lines}
@@ -68,19 +73,31 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
         job.collect(earlier)
     done = processes.from_main(done) - blank_lines
 
-    size = processes.from_main(_batch_size(args, model, prompts, processes))
-    # A batch that was stored in part runs whole, so that it rounds as it would have the first time.
-    pending = [
-        batch for batch in batches(prompts, args.k, size) if any(each.line not in done for each in batch)
-    ]
     with progress_bar(job.label, len(prompts), len(done), processes.is_main) as advance:
-        for _, records in processes.in_rounds(pending, Halving(draw)):
+
+        def store(records: list[Record]) -> None:
             records = [each for each in records if each["line"] not in done]
             with uninterrupted():
                 output.add(records)
             for each in records:
                 job.collect(each)
             advance(len(records))
+
+        if isinstance(model, ServedModel):
+            missing = [prompt for prompt in prompts if prompt.line not in done]
+            model.sample_each(
+                missing, lambda prompt, samples: store(describe([prompt], samples)), **arguments
+            )
+        else:
+            size = processes.from_main(_batch_size(args, model, prompts, processes))
+            # A batch that was stored in part runs whole, so that it rounds as it would have the first time.
+            pending = [
+                batch
+                for batch in batches(prompts, args.k, size)
+                if any(each.line not in done for each in batch)
+            ]
+            for _, records in processes.in_rounds(pending, Halving(draw)):
+                store(records)
     if processes.is_main:
         summary = job.summary()
         output.finish(summary and summary | origin)
@@ -88,6 +105,8 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
 
 def _load_model(args: Namespace, processes: Processes) -> TextModel:
     logging.disable_progress_bar()
+    if args.server is not None:
+        return ServedModel.connect(args.server, args.model, args.checkpoint, args.batch_size)
     device = processes.device(args.device)
     with processes.one_per_machine_first():
         model = TextModel.load(args.model, device, args.dtype, args.source_lang, args.target_lang)
@@ -100,11 +119,15 @@ def _origin(
 ) -> Record:
     """The part of every record that says how to make it again."""
     languages = {"source_lang": model.languages.source, "target_lang": model.languages.target}
-    dtype = str(model.model.dtype).removeprefix("torch.")
+    if isinstance(model, ServedModel):  # a server tells neither its revision nor its dtype
+        revision, dtype = f"vllm:{model.model.backend.checkpoint}", None
+        settings = settings | {"served_model": model.model.backend.model}
+    else:
+        revision, dtype = model_revision(args.model), str(model.model.dtype).removeprefix("torch.")
     settings = settings | options.prompt_settings(args) | {"dtype": dtype} | languages | job.settings
     return {
         "model": args.model,
-        "model_revision": model_revision(args.model),
+        "model_revision": revision,
         "inputs_digest": digest([job.inputs, prompts, job.references]),
         "settings": {name: value for name, value in settings.items() if value is not None},
         "versions": versions("transformers", "torch"),

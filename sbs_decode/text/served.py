@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from sbs_decode.samples import Samples
+from sbs_decode.strategies.rounds.batch import DEFAULT_CONCURRENCY
 from sbs_decode.text.languages import Languages
 from sbs_decode.text.model import TextModel, line_seed
 from sbs_decode.text.prompts import Prompt
@@ -20,9 +21,8 @@ class ServedModel(TextModel):
     model: VLLM
 
     @classmethod
-    def connect(cls, url: str, name: str, **options: Any) -> ServedModel:
-        """`options` are those of `VLLM`."""
-        engine = VLLM(url, model=name, **options)
+    def connect(cls, url: str, name: str, checkpoint: str | None, concurrency: int | None) -> ServedModel:
+        engine = VLLM(url, model=name, checkpoint=checkpoint, concurrency=concurrency or DEFAULT_CONCURRENCY)
         return cls(engine, engine.tokenizer, Languages())
 
     @property

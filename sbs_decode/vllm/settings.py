@@ -36,6 +36,7 @@ _REASONS = {
     "stop_token_ids": "it is called `eos_token_id` here",
     "n": "it is called `k` here",
     "grammar": "its search needs each step's whole distribution",
+    "references": "control variates need each step's whole distribution",
     "strategy": "the other strategies need each step's whole distribution",
 }
 

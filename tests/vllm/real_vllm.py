@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ import torch
 from toys import assert_follows, assert_rescores, drawn, ordered_pair_law
 
 import sbs_decode
+from sbs_decode.cli import main
 
-QUESTIONS = ["What is the capital of France?", "Name a fruit."]
-CHATS = [[{"role": "user", "content": question}] for question in QUESTIONS]
+ROOT = Path(__file__).parents[2]
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 TEXTS = ["The capital of France is", "Once upon a time"]
 
 
@@ -36,10 +38,10 @@ def from_transformers(smollm, text, **settings):
 @pytest.mark.parametrize("temperature", [0.1, 0.3, 1.0])
 def test_rows_are_distinct_and_have_the_log_probs_of_transformers(engine, smollm, temperature):
     model, tokenizer = smollm
-    prompts = [tokenizer.apply_chat_template(CHATS[0], add_generation_prompt=True)["input_ids"]]
+    prompts = [tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]]
     prompts += tokenizer(TEXTS)["input_ids"]
     samples = sbs_decode.sample(
-        engine, [CHATS[0], *TEXTS], k=8, seed=0, temperature=temperature, max_new_tokens=12
+        engine, [CHAT, *TEXTS], k=8, seed=0, temperature=temperature, max_new_tokens=12
     )
     longer = sbs_decode.extend(engine, samples, prompts, n=3)
     assert longer.valid.all()
@@ -94,6 +96,22 @@ def test_a_seed_repeats_the_sample_and_texts_can_be_selected(engine):
     assert again.sequences.equal(samples.sequences)
 
 
+def test_the_manuals_example():
+    [example] = re.findall(
+        r"^```py\n(.*?)^```", (ROOT / "docs/vllm.md").read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
+    namespace = {}
+    exec(example.replace("http://127.0.0.1:8000", os.environ["VLLM_URL"]), namespace)
+    assert namespace["samples"].weights().sum().item() == pytest.approx(1, abs=1e-3)
+
+
+def test_the_command(capsys):
+    options = ["--server", os.environ["VLLM_URL"], "-k", "3", "--max-new-tokens", "5", "--temperature", "0.2"]
+    assert main(["sample", "HuggingFaceTB/SmolLM2-135M-Instruct", *TEXTS, *options]) == 0
+    records = [*map(json.loads, capsys.readouterr().out.splitlines())]
+    assert [len({row["text"] for row in record["samples"]}) for record in records] == [3, 3]
+
+
 IN_PROCESS = """
 import json, sys, vllm, sbs_decode
 llm = vllm.LLM(
@@ -112,7 +130,7 @@ open(sys.argv[3], "w").write(json.dumps(fields))
 def run_in_process(mode, path):
     python = Path(os.environ["VLLM_PYTHON"])
     variables = {
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": str(ROOT),
         "LD_PRELOAD": str(python.parents[1] / "lib/libiomp5.so"),
     }
     variables |= {"PATH": f"{python.parent}:{os.environ['PATH']}", "VLLM_CPU_KVCACHE_SPACE": "1"}
