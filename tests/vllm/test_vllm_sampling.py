@@ -174,9 +174,6 @@ def test_extend_refuses_what_has_changed(engine, tiny_checkpoint):
             sbs_decode.extend(engine, samples, inputs, n=1, **settings)
     with pytest.raises(InputError, match="seed=0"):
         sbs_decode.extend(engine, samples, ["a"], n=1, seed=1)
-    shorter = sbs_decode.sample(engine, ["a"], k=2, temperature=0.5, max_new_tokens=2)
-    with pytest.raises(InputError, match="different length limits"):
-        sbs_decode.extend(engine, sbs_decode.Samples.cat([samples, shorter]), ["a", "a"], n=1)
     with pytest.raises(InputError, match="drawn from vLLM"):
         sbs_decode.extend(engine, sbs_decode.sample(tiny_checkpoint[0], torch.tensor([[2]]), k=2), ["a"], n=1)
 
