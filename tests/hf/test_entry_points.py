@@ -226,3 +226,16 @@ def test_a_processor_can_be_used_again():
 def test_inputs_that_are_no_batch_of_ids_are_named(inputs):
     with pytest.raises(TypeError, match="one row per input"):
         sample(tiny_llama(), inputs, k=2)
+
+
+def test_an_empty_batch_is_named():
+    with pytest.raises(ValueError, match="no rows"):
+        sample(tiny_t5(), torch.zeros(0, 2, dtype=torch.long), k=2)
+
+
+def test_a_model_without_generate_is_named():
+    model, ids = tiny_llama(), torch.tensor([[2]])
+    with pytest.raises(TypeError, match=r"model\.module"):
+        sample(torch.nn.DataParallel(model), ids, k=2)
+    with pytest.raises(TypeError, match="LlamaModel, which has no `generate`"):
+        sample(model.model, ids, k=2)

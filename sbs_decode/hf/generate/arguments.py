@@ -22,6 +22,7 @@ _authored: dict[int, set[str]] = {}
 def call_arguments(model: Any, inputs: Tensor | None, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `generate` in which every setting counts."""
     arguments = arguments | ({} if inputs is None else {"inputs": inputs})
+    _check_model(model)
     _check_inputs(arguments)
     if (config := arguments.get("generation_config")) is not None:
         if compat.is_prepared(config):
@@ -98,6 +99,16 @@ def _with_own_settings(own: GenerationConfig, arguments: dict[str, Any]) -> dict
     return arguments | {"generation_config": config}
 
 
+def _check_model(model: Any) -> None:
+    if not hasattr(model, "generate"):
+        advice = (
+            "pass the model that it wraps, `model.module`"
+            if hasattr(model, "module")
+            else "load one with a language-modelling head, as by `AutoModelForCausalLM.from_pretrained`"
+        )
+        raise InputTypeError(f"the model is a {type(model).__name__}, which has no `generate`: {advice}")
+
+
 def _check_inputs(arguments: dict[str, Any]) -> None:
     for name in ("inputs", "input_ids"):
         value = arguments.get(name)
@@ -107,3 +118,5 @@ def _check_inputs(arguments: dict[str, Any]) -> None:
                 f"`{name}` must be a tensor with one row per input, got {found}: "
                 'pass `**tokenizer(texts, return_tensors="pt", padding=True)`'
             )
+        if value is not None and not len(value):
+            raise InputError(f"`{name}` has no rows, so there is nothing to sample for")
