@@ -14,7 +14,6 @@ from sbs_decode.cli.job import Job
 from sbs_decode.cli.records import Record, finite
 from sbs_decode.cli.tables import samples_table
 from sbs_decode.errors import InputError
-from sbs_decode.extras import import_extra
 from sbs_decode.text.files import STDIN, read_lines
 from sbs_decode.text.inputs import Input, parse_inputs
 
@@ -62,7 +61,6 @@ class Sampling(Job):
         self._capped = 0
         self.blank = {"samples": [], "threshold": None, "log_unsampled_mass": None, "capped": False}
         if args.format == "mbr":
-            import_extra("fastchrf")
             self.settings["mbr"], self.blank["mbr"] = "chrf", ""
 
     def check(self, model: TextModel) -> None:
