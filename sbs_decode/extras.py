@@ -24,7 +24,10 @@ def naming_extras() -> Iterator[None]:
         library = (error.name or "").partition(".")[0]
         for extra, libraries in _EXTRAS.items():
             if library in libraries:
-                advice = f'run `pip install ".[{extra}]"` in the sbs-decode source folder'
+                advice = (
+                    f'add the extra with `pip install "sbs-decode[{extra}] @ git+REPOSITORY_URL"`, '
+                    f'or with `pip install ".[{extra}]"` in a clone'
+                )
                 raise MissingExtraError(f"{library} is not installed: {advice}", name=library) from error
         raise
 
