@@ -5,7 +5,7 @@ from typing import Any, Self
 
 
 class SbsDecodeError(Exception):
-    """The base of all of them. Its message names the cause and is fit to show as it is."""
+    """The base of every error that a user can cause. Its message names the cause, and is fit to show."""
 
 
 class InputError(SbsDecodeError, ValueError):
@@ -29,7 +29,7 @@ class GrammarError(InputError):
 
 
 class FailedInputError(InputError):
-    """One input of a batch cannot be sampled."""
+    """One input of a batch cannot be sampled. `input_index` says which."""
 
     def __init__(self, input_index: int, detail: str) -> None:
         super().__init__(input_index, detail)
@@ -58,7 +58,7 @@ class SearchBudgetError(FailedInputError):
 
 
 class ChangedModelError(InputError):
-    """A sample is continued under another distribution than it was drawn from."""
+    """`extend` was given other weights, inputs or settings than the sample was drawn with."""
 
     def __str__(self) -> str:
         return (
@@ -72,7 +72,7 @@ class UnsupportedError(SbsDecodeError, NotImplementedError):
 
 
 class IncompatibleVersionError(UnsupportedError):
-    """The installed transformers or torch lacks something that the result depends on."""
+    """The installed transformers or torch lacks something needed. The message names the tested versions."""
 
 
 class MissingExtraError(SbsDecodeError, ModuleNotFoundError):

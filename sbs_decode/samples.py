@@ -39,18 +39,22 @@ def _per(kind: Literal["token", "row", "flat row", "input", "sample"], filler: f
 class Samples(ModelOutput):
     """k distinct sequences for each of B inputs, in the order drawn by stochastic beam search.
 
+    It is a transformers `ModelOutput`, and each drawn sequence is one of its rows. T is the length of the
+    longest row, and real numbers are float64 unless a field says otherwise.
+
     When an input has fewer than k sequences, filler rows follow them. A filler is not `valid`, holds no
-    generated token and has log-probability -inf.
+    generated token, and has log-probability -inf and weight 0. Plain token ids cannot mark fillers, so
+    `generate` warns when it returns any.
     """
 
     sequences: Tensor
-    """`[B * k, L]`, as `generate` lays them out."""
+    """`[B * k, L]`: the prompts and the generated tokens, as `generate` returns them."""
     sequences_scores: Tensor = _per("flat row")
-    """`[B * k]`: `log_probs`, flat."""
+    """`[B * k]`: the same numbers as `log_probs`, in the shape that `generate` returns."""
     tokens: Tensor = _per("token")
     """`[B, k, T]`: the generated part, padded."""
     token_log_probs: Tensor = _per("token")
-    """`[B, k, T]`, with 0 for padding."""
+    """`[B, k, T]`: the log-probability of each token, with 0 for padding."""
     token_entropies: Tensor = _per("token")
     """`[B, k, T]`: the entropy of the distribution that each token was drawn from, with 0 for padding."""
     token_log_residuals: Tensor | None = _per("token")
@@ -59,28 +63,29 @@ class Samples(ModelOutput):
     lengths: Tensor = _per("row")
     """`[B, k]`: the number of generated tokens, the EOS included."""
     log_probs: Tensor = _per("row", -math.inf)
-    """`[B, k]` float64, under the distribution that was sampled."""
+    """`[B, k]`: each row's log-probability under the distribution that was sampled."""
     valid: Tensor = _per("row")
     """`[B, k]`: False for fillers."""
     truncated: Tensor = _per("row")
-    """`[B, k]`: ended by the length limit."""
+    """`[B, k]`: whether the length limit ended the row."""
     gumbels: Tensor | None = _per("row", -math.inf)
-    """`[B, k]` float64: the perturbed log-probabilities, descending."""
+    """`[B, k]`: the log-probabilities plus their Gumbel noise, in descending order."""
     threshold: Tensor | None = _per("input")
-    """`[B]` float64: κ, the (k+1)-th largest Gumbel, or -inf when nothing is left."""
+    """`[B]`: κ, the (k+1)-th largest Gumbel, or -inf when nothing is left."""
     log_unsampled_mass: Tensor | None = _per("input")
-    """`[B]` float64: the log of the total probability of the sequences that were not drawn."""
+    """`[B]`: the log of the total probability of the sequences that were not drawn."""
     log_weights: Tensor | None = _per("row", -math.inf)
-    """`[B, k]` float64: set in place of the last three by strategies that weight their own draws."""
+    """`[B, k]`: the other strategies' log-weights. Those have no Gumbels, threshold or unsampled mass."""
     trail: Trace | None = _per("input")
     """The search trace, from which `extend` goes on."""
     settings: dict[str, Any] = _per("sample")
     """The strategy, the seed and the generation settings in force."""
     inputs_digest: Tensor | None = _per("input")
-    """`[B]`: a hash of each input, with which `extend` checks that it is given the same ones."""
+    """`[B]`: a hash of each input and the weights, with which `extend` checks that they are the same."""
     max_length: Tensor | None = _per("input")
     """`[B]`: the limit on `lengths`. With `vocab_size` it bounds the entropy of the sequences not drawn."""
     vocab_size: Tensor | None = _per("input")
+    """`[B]`: the number of tokens in the vocabulary."""
     root_keys: Tensor | None = _per("input")
     """`[B]`: the key that fixes each search's noise, wherever its input stands in a batch."""
     reference_tokens: Tensor | None = _per("input", -1)
@@ -207,13 +212,23 @@ class Samples(ModelOutput):
     def select(self, inputs: Any) -> Samples:
         """Some of the B samples, given by an index, a list of indices, a slice or a mask `[B]`.
 
-        Each counts as an input of its own from then on, even if it was one of an input's `repeats`.
+        The result gives the same estimates for each input. `extend` and `rescore` take it with the inputs
+        that it now holds, in its order and with any padding. Each of an input's `repeats` counts as an input
+        of its own from then on, so pass that input once for each.
         """
         return batching.select(self, inputs)
 
     @classmethod
     def cat(cls, parts: Iterable[Samples]) -> Samples:
-        """The inputs of all parts, in order. They may differ in k, seed, `repeats` and length limit."""
+        """Join samples of different inputs, in order. Their prompts are padded on the left.
+
+        The parts may differ in seed, in `repeats`, in their length limit and, under stochastic beam search,
+        in k. Any other difference in their settings is an error. `settings["seed"]` is None if no one value
+        describes all parts. If they differ in `repeats`, each repeat counts as an input, as after `select`.
+
+        Inputs with different length limits cannot be extended or rescored in one call, so `select` them by
+        `max_length` first.
+        """
         return batching.cat(cls, parts)
 
     def to(self, device: torch.device | str) -> Samples:
@@ -221,16 +236,28 @@ class Samples(ModelOutput):
         return batching.move(self, device)
 
     def records(self, tokenizer: Any = None) -> list[dict[str, Any]]:
-        """One dict of plain values per row, without the fillers. It has a `text` given a tokenizer."""
+        """One dict per row that is not a filler, for `pandas.DataFrame` or `datasets.Dataset.from_list`.
+
+        The keys are `input`, `repeat`, `row`, `weight`, `length`, `truncated`, `log_prob`, `tokens` and
+        `token_log_probs`. A tokenizer adds `text`, and `gumbel` and `key_rank` are there if the sample has
+        them.
+        """
         return display.records(self, tokenizer)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file. An earlier one is replaced only once the new one is complete."""
+        """Write a safetensors file. An earlier one is replaced only once the new one is complete.
+
+        The file holds no pickle and no code. Its tensors are named after the fields, and its metadata hold
+        the settings, a checksum and the format version, which is 1. Later releases will open it.
+        """
         storage.save(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Samples:
-        """Read a file that `save` wrote, onto the CPU."""
+        """Read a file that `save` wrote, onto the CPU. A damaged or foreign file is an error.
+
+        The result can be extended and rescored like the sample that was saved.
+        """
         return storage.load(cls, path)
 
     def __repr__(self) -> str:
@@ -335,7 +362,8 @@ class Samples(ModelOutput):
     def texts(self, tokenizer: Any) -> list[list[str]]:
         """B lists of k texts, each what its row adds to the prompt's text. A filler's is empty.
 
-        BOS, EOS, padding and language tags are dropped. Other special tokens, such as item ids, are kept.
+        A text that continues a prompt may start with a space. BOS, EOS, padding and language tags are
+        dropped. Other special tokens, such as item ids, are kept.
         """
         prompts = self.prompts.tolist()
         decoder = TextDecoder(tokenizer, self.settings)

@@ -20,8 +20,11 @@ class SequenceModel:
     is_finished: Callable[[Prefixes], Tensor]
     """`[N]` bool: whether each prefix, of one token or more, is a whole sequence."""
     max_length: int
+    """The number of tokens after which a sequence is cut off."""
     batch_size: int = 1
+    """The number of inputs. `Prefixes.inputs` says which of them each prefix belongs to."""
     temperature: float = 1.0
+    """The logits are divided by it."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     """Where the search keeps its state. It must support float64; the logits may live elsewhere."""
 

@@ -35,7 +35,10 @@ def log_inclusion_probabilities(log_weights: Any, k: int) -> Tensor:
 
 
 def sigmoid_topk(logits: Any, k: int) -> Tensor:
-    """σ(x + c) for logits [..., n], with c set so that the sum is k. Differentiable; keeps the dtype."""
+    """σ(x + c) for logits [..., n], with c set so that the sum is k.
+
+    It is twice differentiable, and keeps the dtype of the logits.
+    """
     logits = as_floats(logits, "logits")
     x = widen(logits)
     k = checked_size(x, k)

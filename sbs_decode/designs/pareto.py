@@ -14,7 +14,7 @@ class Pareto(OrderDesign):
     """The k smallest of (u / (1 - u)) / (p / (1 - p)), for uniform u. The logits are the log-odds.
 
     `corrected` multiplies each key by exp(p(1 - p)(p - ½) / d²), with d = Σp(1 - p). That brings the
-    marginals nearer to p unless d is well below 1.
+    marginals nearer to p if d is near 1 or above. Far below, it overshoots and can reverse their order.
     """
 
     def __init__(self, p: Any, corrected: bool = False) -> None:

@@ -75,16 +75,18 @@ class Estimate:
     """An expectation for each of B samples. Tensors are float64, and `[B, ...]` for vector values."""
 
     value: Tensor
+    """`[B]`: the estimate for each input."""
     stderr: Tensor | None
-    """Infinite where a single draw cannot show the spread. None for strategies with their own weights."""
+    """Its standard error. It is infinite at k = 1, and None for strategies with their own weights."""
     covered_mass: Tensor
     """`[B]`: the total probability of the sequences drawn."""
     truncated_mass: Tensor
     """`[B]`: the estimated probability that the length limit cuts a sequence off."""
     bounds: Range
-    """What the expectation is certain to lie within. Infinite unless the function's range is known."""
+    """`(low, high)` that hold with certainty. They are infinite unless the function's range is known."""
     distances: Distances | None
     level: float = 0.95
+    """The confidence level of `interval`."""
     ends: Range | None = None
     """The interval of a ratio, in place of `distances`. Like its bias, it does not shrink in a mean."""
 
@@ -93,7 +95,7 @@ class Estimate:
 
     @property
     def interval(self) -> Range | None:
-        """The confidence interval, or None without a standard error. It is infinite where `bounds` are."""
+        """The confidence interval `(low, high)`. It is infinite where `bounds` are, and None if `stderr` is."""
         if self.distances is None:
             return self.ends
         low, high = self.bounds

@@ -17,11 +17,14 @@ Utility = Callable[[list[Any], list[Any]], Any]
 
 
 class Decision(NamedTuple):
+    """What minimum Bayes risk chose for one input."""
+
     text: Any
-    """None if no row has a text."""
+    """The chosen text, or None if no row has one."""
     row: int
     """The first of the input's k rows that has this text."""
     expected_utility: float
+    """It is optimistic, because it comes from the same rows that chose the text, its own included."""
 
 
 def minimum_bayes_risk(
@@ -29,8 +32,13 @@ def minimum_bayes_risk(
 ) -> list[Decision]:
     """For each input, the text that does best against the model's own distribution.
 
-    `texts` are as from `samples.texts(tokenizer)`, or any hashables that `utility` understands. It is
-    called once per input, on the distinct texts. A row whose text is None is left out on both sides.
+    Args:
+        samples: The sample, whose rows serve both as candidates and as weighted references.
+        texts: `samples.texts(tokenizer)`, or any hashables that `utility` understands. A row whose text is
+            None is left out on both sides.
+        utility: A function from candidates and references to a matrix with a row per candidate, in which
+            higher is better. It is called once per input, on the distinct texts. The default is chrF.
+        method: The weights, as for `Samples.estimate`.
     """
     if not callable(utility):
         raise InputTypeError(f"utility must be a function of candidates and references, got {utility!r}")

@@ -48,20 +48,23 @@ def sample(
 
     Args:
         model: Any model with `generate`. It is left as it was found.
-        inputs: As for `generate`, which also documents `generate_kwargs`. Temperature, top-k, top-p and
-            their kin apply only if they are passed here.
-        k: The sample size. `num_return_sequences`, or else `num_beams`, may stand in for it.
+        inputs: As for `generate`. You can also pass the tokenizer's whole result, as `**inputs`.
+        **generate_kwargs: The settings of `generate`, and `tokenizer`. Temperature, top-k, top-p and similar
+            settings apply only if they are passed here, and never from the checkpoint.
+        k: The sample size, up to 100,000. `num_return_sequences`, or else `num_beams`, may stand in for it.
         seed: One integer, under which different inputs get independent noise in any call, or one integer
             per input. By default, drawn from torch's generator.
         repeats: Independent samples per input. They follow one another in the result, whose B is then
             `inputs * repeats`, and share the forward passes of the prefixes they have in common.
-        strategy: The name of the search to run, or the search itself. The others draw distinct
-            sequences from another distribution, and bring their own weights.
-        distinct_by: `"text"`, or a function from the text to a key, for one row per key in place of one per
-            sequence of `"tokens"`. Like `accept`, it needs `tokenizer`.
+            `k=1, repeats=n` is ordinary sampling.
+        strategy: `"stochastic_beam"`, `"systematic_beam"`, `"conditional_poisson_beam"`, or a search of your
+            own. The other two beams draw distinct sequences in another way, and bring their own weights.
+        distinct_by: What must differ between rows: their `"tokens"` (the default), their `"text"`, or the
+            key that a function computes from the text. The last two need `tokenizer`, as `accept` does.
         accept: A verifier, called with an input's index and a text. Drawing goes on until k pass, and
             estimates are conditional on passing.
-        max_draws: The most sequences that those two may draw for an input: by default 16 k, or at least 128.
+        max_draws: The most sequences that `distinct_by` and `accept` may draw for an input. The default is
+            16 times k, and at least 128.
         grammar: The texts that are valid. It needs `tokenizer`.
         conditional: Whether to sample the model's distribution given that the output fits `grammar` and
             `prefix_allowed_tokens_fn`, in place of masking each step. By default, only if there is a grammar.

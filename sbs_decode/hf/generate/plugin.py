@@ -23,7 +23,8 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 def install() -> None:
     """Make `model.generate(..., strategy="stochastic_beam")` work. Calling it again does nothing.
 
-    Without `strategy`, `generate` behaves exactly as before.
+    With a `strategy`, every model's `generate` also takes `seed` and the other arguments of `sample`. Without
+    one, it behaves exactly as before.
     """
     if hasattr(GenerationMixin.generate, _MARK):
         return
