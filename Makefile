@@ -6,7 +6,7 @@ PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # These follow from the version of transformers.
 UNPINNED = tokenizers|huggingface.hub
 
-.PHONY: demo test test-quick test-oldest test-newest test-vllm sweep lint gpu-report
+.PHONY: demo test test-quick test-oldest test-newest test-vllm sweep lint docs gpu-report
 
 demo: $(VENV)/installed
 	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
@@ -46,6 +46,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The PATH lets mkdocstrings find ruff, with which it formats signatures.
+docs: $(VENV)/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

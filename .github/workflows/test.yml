@@ -27,7 +27,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { os: ubuntu-latest, python: "3.11", targets: lint test }
+          - { os: ubuntu-latest, python: "3.11", targets: lint docs test }
           - { os: ubuntu-latest, python: "3.11", targets: test-oldest }
           - { os: macos-latest, python: "3.13", targets: test }
     runs-on: ${{ matrix.os }}

@@ -1,0 +1,78 @@
+site_name: sbs-decode
+site_description: Distinct sequences from any Hugging Face model, as an exact sample without replacement
+site_dir: build/site
+strict: true
+use_directory_urls: false  # so that the site can also be read from disk
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - { media: "(prefers-color-scheme: light)", scheme: default }
+    - { media: "(prefers-color-scheme: dark)", scheme: slate }
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - How to:
+      - Translate and rerank: how-to/translate.md
+      - Evaluate a model: how-to/evaluate.md
+      - Train with reinforcement learning: how-to/rl.md
+  - Explanations:
+      - How it works: how-it-works.md
+      - The distribution: distribution.md
+      - Estimators: estimators.md
+      - Sampling designs: designs.md
+      - Other beams: beams.md
+      - Architecture: architecture.md
+  - Reference:
+      - Python API: api.md
+      - Commands: command.md
+      - Experiment commands: experiments.md
+      - Models: models.md
+      - Devices: devices.md
+      - Changelog: CHANGELOG.md
+      - Contributing: CONTRIBUTING.md
+  - Results:
+      - results/index.md
+      - Speed and memory: performance.md
+      - results/diversity.md
+      - results/grpo.md
+      - Sampling designs: results/designs.md
+      - results/architectures.md
+not_in_nav: /custom_generate/README.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+hooks: [scripts/mkdocs_hooks.py]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_attribute_values: false
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            docstring_section_style: list
+            filters: ["!^_"]
