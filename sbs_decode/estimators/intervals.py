@@ -95,7 +95,10 @@ class Estimate:
 
     @property
     def interval(self) -> Range | None:
-        """The confidence interval `(low, high)`. It is infinite where `bounds` are, and None if `stderr` is."""
+        """The confidence interval `(low, high)`, or None without a `stderr`.
+
+        It is infinite where `bounds` are.
+        """
         if self.distances is None:
             return self.ends
         low, high = self.bounds
