@@ -18,11 +18,13 @@ nav:
   - How to:
       - Translate and rerank: how-to/translate.md
       - Evaluate a model: how-to/evaluate.md
+      - Sample from vLLM: how-to/vllm.md
       - Train with reinforcement learning: how-to/rl.md
   - Explanations:
       - How it works: how-it-works.md
       - The distribution: distribution.md
       - Estimators: estimators.md
+      - vllm.md
       - Sampling designs: designs.md
       - Other beams: beams.md
       - Architecture: architecture.md
