@@ -21,8 +21,10 @@ Route = Callable[[nn.Module, Tensor, Tensor, Tensor, Tensor | None, dict[str, An
 
 
 class _Current(threading.local):
-    route: Route | None = None
-    needs_masks = True
+    def __init__(self) -> None:
+        # An older Dynamo would read a default on the class in place of the thread's own value.
+        self.route: Route | None = None
+        self.needs_masks = True
 
 
 _current = _Current()
