@@ -101,6 +101,6 @@ def test_continuing_equals_one_search_and_runs_only_the_new_rows(
     draw = with_look_ahead(model, k, seeds, repeats=2)
     for n in additions:
         k += n
-        draw = continue_search(SequenceModelEngine(watched), draw, n, 1e-9)
+        draw = continue_search(SequenceModelEngine(watched), draw, [n] * len(draw.valid), 1e-9)
         assert_same(draw, stochastic_beam_search(model, k, seeds, repeats=2))
         assert searches[-1] <= 6 * n * max_length
