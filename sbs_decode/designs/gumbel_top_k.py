@@ -1,11 +1,11 @@
-"""Gumbel top-k sampling, and the draw-by-draw form that has the same law."""
+"""Gumbel top-k sampling, and the draw-by-draw form that has the same distribution."""
 
 import torch
 from torch import Generator, Tensor
 from torch.distributions.utils import lazy_property
 
 from .numerics import NEGLIGIBLE, categorical, safe_log
-from .order import KeyLaw, OrderDesign
+from .order import KeyDistribution, OrderDesign
 
 
 class GumbelTopK(OrderDesign):
@@ -28,11 +28,11 @@ class GumbelTopK(OrderDesign):
         return u.log_().neg_().log_().neg_()
 
     @staticmethod
-    def _key_law(lead: Tensor) -> KeyLaw:
+    def _key_distribution(lead: Tensor) -> KeyDistribution:
         lead = lead.clamp(max=500)  # exp must not overflow
         # Far below the threshold, P(above) is exp(lead) itself, which may underflow.
         above = (-(-lead.clamp(min=-NEGLIGIBLE).exp()).expm1()).log().where(lead > -NEGLIGIBLE, lead)
-        return KeyLaw(above=above, below=-lead.exp(), hazard=lead)
+        return KeyDistribution(above=above, below=-lead.exp(), hazard=lead)
 
 
 class DrawByDraw(GumbelTopK):

@@ -20,7 +20,7 @@ _ROOTS = 32  # about how many roots of unity an event holds for each unit
 Quantity = Callable[[ExactlyKBesideOne], Tensor]
 
 
-class KeyLaw(NamedTuple):
+class KeyDistribution(NamedTuple):
     """Where a key falls against a threshold t, in logs."""
 
     above: Tensor
@@ -40,8 +40,8 @@ class OrderDesign(WeightedDesign):
         raise NotImplementedError
 
     @staticmethod
-    def _key_law(lead: Tensor) -> KeyLaw:
-        """The law of keys whose logits exceed the threshold by `lead`."""
+    def _key_distribution(lead: Tensor) -> KeyDistribution:
+        """The distribution of keys whose logits exceed the threshold by `lead`."""
         raise NotImplementedError
 
     @lazy_property
@@ -81,9 +81,9 @@ class OrderDesign(WeightedDesign):
 
         def log_density(t: Tensor) -> Tensor:
             """The chosen keys lie above t, and the largest of the others is t."""
-            law = self._key_law(self._relative - t)
-            log_sides = torch.where(chosen, law.above, law.below).sum(-1, keepdim=True)
-            return log_sides + law.hazard.masked_fill(chosen, FLOOR).logsumexp(-1, keepdim=True)
+            distribution = self._key_distribution(self._relative - t)
+            log_sides = torch.where(chosen, distribution.above, distribution.below).sum(-1, keepdim=True)
+            return log_sides + distribution.hazard.masked_fill(chosen, FLOOR).logsumexp(-1, keepdim=True)
 
         best_out = self._relative.detach().masked_fill(chosen, FLOOR).amax(-1, keepdim=True)
         worst_in = self._relative.detach().masked_fill(~chosen, -FLOOR).amin(-1, keepdim=True)
@@ -113,9 +113,11 @@ class OrderDesign(WeightedDesign):
         """∫ quantity dt, [..., m]. `cost` is how many elements it holds beyond those of the event."""
 
         def integrand(t: Tensor) -> Tensor:
-            law = self._key_law(logits - t)
-            density = (law.hazard + law.below).exp()
-            return quantity(ExactlyKBesideOne(law.above.exp(), law.below.exp(), density, self.k, counts))
+            distribution = self._key_distribution(logits - t)
+            density = (distribution.hazard + distribution.below).exp()
+            return quantity(
+                ExactlyKBesideOne(distribution.above.exp(), distribution.below.exp(), density, self.k, counts)
+            )
 
         low, high = (self._threshold_bound(side, logits, counts) for side in (-1, 1))
         return integrate(integrand, low, high, _ROOTS * logits.numel() + cost)
@@ -131,8 +133,8 @@ class OrderDesign(WeightedDesign):
         bound = torch.full_like(logits[..., :1], side * self._margin)
         for halvings in range(14):
             trial = bound - side * self._margin / 2**halvings
-            law = self._key_law((logits - trial)[..., None, :])
-            log_moments = law.below.logaddexp(law.above + tilts[:, None])
+            distribution = self._key_distribution((logits - trial)[..., None, :])
+            log_moments = distribution.below.logaddexp(distribution.above + tilts[:, None])
             log_tail = (log_moments.sum(-1) if counts is None else log_moments @ counts) - size * tilts
             bound = trial.where(log_tail.amin(-1, keepdim=True) < -NEGLIGIBLE, bound)
         return bound

@@ -7,7 +7,7 @@ from torch.distributions.utils import lazy_property
 from torch.nn.functional import logsigmoid
 
 from .numerics import TINY, log_odds
-from .order import KeyLaw, OrderDesign
+from .order import KeyDistribution, OrderDesign
 
 
 class Pareto(OrderDesign):
@@ -35,6 +35,6 @@ class Pareto(OrderDesign):
         return u.div_(1 - u).log_()
 
     @staticmethod
-    def _key_law(lead: Tensor) -> KeyLaw:
+    def _key_distribution(lead: Tensor) -> KeyDistribution:
         above = logsigmoid(lead)
-        return KeyLaw(above=above, below=logsigmoid(-lead), hazard=above)
+        return KeyDistribution(above=above, below=logsigmoid(-lead), hazard=above)

@@ -1,7 +1,7 @@
 """Averages over the threshold κ, from which every weight of a Gumbel sample follows.
 
 Given κ, a sequence is drawn with probability q = 1 - exp(-p / e^κ), and p / q is an unbiased weight
-(Kool, van Hoof and Welling, 2019). Its mean over the law of κ given the set that was drawn is the
+(Kool, van Hoof and Welling, 2019). Its mean over the distribution of κ given the set that was drawn is the
 unordered-set weight p_i · I(S∖i) / I(S) (Murthy, 1957; Kool, van Hoof and Welling, 2020).
 """
 
@@ -24,7 +24,7 @@ _GAP_RANGE = (-40.0, 5.0)
 
 @dataclass(frozen=True)
 class Thresholds:
-    """For each of B samples, a law under which κ is `anchor + offsets` `[B, n]` with `probs` `[B, n]`."""
+    """For each of B samples, κ is `anchor + offsets` `[B, n]` with `probs` `[B, n]`."""
 
     log_probs: Tensor
     """`[B, k]`: φ of the sequences drawn."""
@@ -41,7 +41,7 @@ class Thresholds:
 
     @classmethod
     def given_set(cls, log_probs: Tensor, log_unsampled_mass: Tensor) -> Thresholds:
-        """The law of κ given which sequences were drawn, as a trapezoid rule in u = log m - κ.
+        """The distribution of κ given which sequences were drawn, as a trapezoid rule in u = log m - κ.
 
         The density is log-concave, with its mode in [0, log(k + 1)] and a width anywhere from 1 to 1/√k.
         Two coarse grids close in on it, so that a fixed number of nodes serves every k and temperature.

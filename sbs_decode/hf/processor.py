@@ -108,12 +108,12 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
     def _check_use(self, call: compat.RunningGenerate) -> None:
         model, config, processors, _ = call
         is_beam = self.num_beams > 1
-        shipped = compat.default_settings() | model.generation_config.to_diff_dict()
+        defaults = compat.default_settings() | model.generation_config.to_diff_dict()
         in_force = {"temperature": self.temperature, "top_k": 0, "top_p": 1.0}
         ignored = [
             name
             for name in _IGNORED_BY_BEAM_SEARCH
-            if getattr(config, name) not in (None, shipped.get(name), in_force.get(name))
+            if getattr(config, name) not in (None, defaults.get(name), in_force.get(name))
         ]
         requirements = {
             f"num_beams={self.num_beams}, as it was given": config.num_beams == self.num_beams,

@@ -18,7 +18,7 @@ from sbs_decode.hf.engine.clone import borrowed
 from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.arguments import call_arguments, check_can_run_alone, sample_size
 from sbs_decode.hf.generate.request import Request, with_request
-from sbs_decode.hf.generate.settings import passed, passed_or_shipped
+from sbs_decode.hf.generate.settings import passed, passed_or_default
 from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
@@ -77,7 +77,7 @@ def sample(
 
     def or_configured(**values: Any) -> dict[str, Any]:
         return {
-            name: passed_or_shipped(name, model, arguments) if value is None else value
+            name: passed_or_default(name, model, arguments) if value is None else value
             for name, value in values.items()
         }
 

@@ -49,19 +49,19 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
         unused = {"bos_token_id", "use_cache", "do_sample"}
         values = {name: getattr(config, name) for name in known - unused}
         given = {name: value for name, value in values.items() if value is not None} | given
-    shipped = engine.generation_config
+    defaults = engine.generation_config
     for name, value in given.items():
         if name not in SUPPORTED and not _is_off(name, value):
             reason = _REASONS.get(name, f"it takes only {', '.join(SUPPORTED)}")
             raise UnsupportedSettingError(f"`{name}` cannot be used with vLLM: {reason}")
     for name in _STRUCTURAL:
-        if name not in given and not _is_off(name, getattr(shipped, name, None)):
+        if name not in given and not _is_off(name, getattr(defaults, name, None)):
             raise UnsupportedSettingError(
                 f"the checkpoint sets `{name}`, which cannot be used with vLLM: pass `{name}=None`"
             )
 
     def value_of(name: str) -> Any:
-        value: Any = given.get(name, getattr(shipped, name, None))
+        value: Any = given.get(name, getattr(defaults, name, None))
         return value.tolist() if hasattr(value, "tolist") else value
 
     ends, stops = _as_list(value_of("eos_token_id")), _as_list(value_of("stop_strings"))
@@ -79,9 +79,9 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
     if top_k := given.get("top_k"):
         check_count("top_k", top_k)
         settings["top_k"] = int(top_k)
-    if stops or getattr(shipped, "stop_strings", None):
+    if stops or getattr(defaults, "stop_strings", None):
         settings["stop_strings"] = stops
-    return settings | {name: None for name in _STRUCTURAL if not _is_off(name, getattr(shipped, name, None))}
+    return settings | {name: None for name in _STRUCTURAL if not _is_off(name, getattr(defaults, name, None))}
 
 
 def output_limit(engine: VLLM, max_new_tokens: int | None) -> int:

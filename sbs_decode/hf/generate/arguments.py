@@ -11,7 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from sbs_decode.errors import InputError, InputTypeError, UnsupportedError
 from sbs_decode.hf import compat
-from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, passed, passed_or_shipped
+from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, passed, passed_or_default
 
 _SIZES = ("num_return_sequences", "num_beams")
 
@@ -33,7 +33,7 @@ def call_arguments(model: Any, inputs: Tensor | None, arguments: dict[str, Any])
         arguments["generation_config"] = _as_written(config)
     if getattr(getattr(model, "generation_config", None), "strategy", None) is not None:
         arguments = _with_own_settings(_as_written(model.generation_config), arguments)
-    if isinstance(passed_or_shipped("forced_bos_token_id", model, arguments), list | tuple):
+    if isinstance(passed_or_default("forced_bos_token_id", model, arguments), list | tuple):
         raise InputError(
             "a list in `forced_bos_token_id` would let every input start with any of its tokens: to give "
             "each its own language, pass `decoder_input_ids` with a row "

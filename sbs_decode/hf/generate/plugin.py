@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 from sbs_decode.errors import UnsupportedError
 from sbs_decode.hf import compat
 from sbs_decode.hf.generate.request import DecodingLoop
-from sbs_decode.hf.generate.settings import NEVER_DEFAULTED, passed, passed_or_shipped
+from sbs_decode.hf.generate.settings import NEVER_DEFAULTED, passed, passed_or_default
 from sbs_decode.hf.quirks import quirks
 from sbs_decode.hf.sampling import sample
 
@@ -56,7 +56,7 @@ def custom_generate(*args: Any, model: Any, **kwargs: Any) -> Any:
         for name, value in (_name_positional(GenerationMixin.generate, args) | kwargs).items()
         if name not in _HUB_OPTIONS and not (name in named and value is None)
     }
-    strategy = passed_or_shipped("strategy", model, arguments) or "stochastic_beam"
+    strategy = passed_or_default("strategy", model, arguments) or "stochastic_beam"
     return _generate(model, args[:1], arguments | {"strategy": strategy})
 
 
@@ -73,7 +73,7 @@ def _with_strategy(stock_generate: Callable[..., Any], is_override: bool) -> Cal
     def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         positional = _name_positional(stock_generate, args) if len(args) > 1 else {}
         arguments = positional | kwargs
-        strategy = passed_or_shipped("strategy", model, arguments)
+        strategy = passed_or_default("strategy", model, arguments)
         if strategy is None or isinstance(kwargs.get("custom_generate"), DecodingLoop):
             if not is_override:  # `strategy=None` must reach every `generate` on the way down
                 kwargs.pop("strategy", None)
@@ -90,7 +90,7 @@ def _generate(model: Any, inputs: tuple[Any, ...], arguments: dict[str, Any]) ->
     if (given := compat.running_pipeline_settings()) is not None:
         names = {*NEVER_DEFAULTED} - {"custom_generate"}  # the folder may be what brought the call here
         arguments = arguments | {name: passed(name, given) for name in names}
-    wants_samples = passed_or_shipped("return_dict_in_generate", model, arguments)
+    wants_samples = passed_or_default("return_dict_in_generate", model, arguments)
     samples = sample(model, *inputs, **arguments)
     if wants_samples:
         return samples

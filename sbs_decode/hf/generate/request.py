@@ -24,7 +24,7 @@ from sbs_decode.hf.generate.caches import copy_of, is_cache
 from sbs_decode.hf.generate.settings import (
     check_unchanged,
     has_length_limit,
-    passed_or_shipped,
+    passed_or_default,
     sampler_settings,
     settings_in_force,
     with_settings,
@@ -165,7 +165,7 @@ def _prepare_arguments(model: Any, arguments: dict[str, Any], loop: DecodingLoop
     prepared.pop("dtype", None)
     # With a custom loop, `generate` drops the tokenizer that its own stop-string criterion needs.
     tokenizer = prepared.pop("tokenizer", None)
-    if tokenizer is not None and (stop_strings := passed_or_shipped("stop_strings", model, arguments)):
+    if tokenizer is not None and (stop_strings := passed_or_default("stop_strings", model, arguments)):
         others = arguments.get("stopping_criteria") or []
         prepared["stopping_criteria"] = [StopStringCriteria(tokenizer, stop_strings), *others]
         settings["stop_strings"] = None

@@ -93,17 +93,20 @@ def passed(name: str, arguments: dict[str, Any]) -> Any:
     return arguments[name] if name in arguments else getattr(arguments.get("generation_config"), name, None)
 
 
-def passed_or_shipped(name: str, model: Any, arguments: dict[str, Any]) -> Any:
+def passed_or_default(name: str, model: Any, arguments: dict[str, Any]) -> Any:
     """The caller's value, or else the checkpoint's. An argument of None turns the checkpoint's off."""
     value = passed(name, arguments)
-    return _shipped(name, model) if value is None and name not in arguments else value
+    return _checkpoint_default(name, model) if value is None and name not in arguments else value
 
 
 def has_length_limit(model: Any, arguments: dict[str, Any]) -> bool:
-    """Whether the caller or the checkpoint gives one. A shipped copy of transformers' default is none."""
-    is_shipped = _shipped("max_length", model) not in (None, compat.default_settings()["max_length"])
-    limits = (passed_or_shipped("max_new_tokens", model, arguments), passed("max_length", arguments))
-    return is_shipped or limits != (None, None)
+    """Whether the caller or the checkpoint gives one. A copy of transformers' default is none."""
+    has_own_limit = _checkpoint_default("max_length", model) not in (
+        None,
+        compat.default_settings()["max_length"],
+    )
+    limits = (passed_or_default("max_new_tokens", model, arguments), passed("max_length", arguments))
+    return has_own_limit or limits != (None, None)
 
 
 def compute_dtype(model: Any) -> torch.dtype:
@@ -142,7 +145,11 @@ def with_settings(model: Any, arguments: dict[str, Any], settings: dict[str, Any
     config = others["generation_config"] = copy.deepcopy(arguments["generation_config"])
     settings = {name: others.pop(name) for name in vars(GenerationConfig()).keys() & others.keys()} | settings
     vars(config).update(settings)
-    unset = [name for name, value in settings.items() if value is None and _shipped(name, model) is not None]
+    unset = [
+        name
+        for name, value in settings.items()
+        if value is None and _checkpoint_default(name, model) is not None
+    ]
     return others | dict.fromkeys(unset)
 
 
@@ -168,12 +175,16 @@ def settings_in_force(
         if (value := getattr(config, name)) != off:
             settings[name] = value
     min_new_tokens = max(0, (config.min_length or 0) - prompt_length)
-    if min_new_tokens or _shipped("min_length", model) or _shipped("min_new_tokens", model):
+    if (
+        min_new_tokens
+        or _checkpoint_default("min_length", model)
+        or _checkpoint_default("min_new_tokens", model)
+    ):
         settings["min_new_tokens"] = min_new_tokens
     for name in _STRUCTURAL:
         if (value := getattr(config, name)) is None:  # it may have moved into a processor or a criterion
-            value = passed_or_shipped(name, model, arguments)
-        if value is not None or _shipped(name, model) is not None:
+            value = passed_or_default(name, model, arguments)
+        if value is not None or _checkpoint_default(name, model) is not None:
             settings[name] = value.tolist() if hasattr(value, "tolist") else value
     # Code is not recorded, so the settings only name what a replay must be given again.
     if callbacks := [name for name in _CALLBACKS if arguments.get(name)]:
@@ -181,7 +192,7 @@ def settings_in_force(
     return copy.deepcopy(settings)
 
 
-def _shipped(name: str, model: Any) -> Any:
+def _checkpoint_default(name: str, model: Any) -> Any:
     return getattr(getattr(model, "generation_config", None), name, None)
 
 

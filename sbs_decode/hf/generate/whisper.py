@@ -3,7 +3,7 @@
 from typing import Any
 
 from sbs_decode.errors import InputError, UnsupportedSettingError
-from sbs_decode.hf.generate.settings import passed_or_shipped
+from sbs_decode.hf.generate.settings import passed_or_default
 
 _NEED_THE_LOOP = (
     "compression_ratio_threshold",
@@ -24,12 +24,12 @@ def for_one_window(model: Any, arguments: dict[str, Any], settings: dict[str, An
             f"({window / 100:g} s): cut it into windows and pass them as a batch"
         )
     for name in _NEED_THE_LOOP:
-        if (value := passed_or_shipped(name, model, arguments)) is not None and value is not False:
+        if (value := passed_or_default(name, model, arguments)) is not None and value is not False:
             raise UnsupportedSettingError(
                 f"`{name}` cannot be used when sampling without replacement: it needs Whisper's own loop"
             )
-    is_one_pass = passed_or_shipped("force_unique_generate_call", model, arguments)
-    if passed_or_shipped("return_timestamps", model, arguments) and not is_one_pass:
+    is_one_pass = passed_or_default("force_unique_generate_call", model, arguments)
+    if passed_or_default("return_timestamps", model, arguments) and not is_one_pass:
         raise InputError(
             "with `return_timestamps`, Whisper decodes again from the last timestamp, which a sample cannot: "
             "pass `force_unique_generate_call=True` to sample its first pass alone"

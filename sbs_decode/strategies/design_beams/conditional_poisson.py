@@ -1,7 +1,7 @@
 """The conditional Poisson beam (Meister, Amini, Vieira and Cotterell, 2021).
 
 Each step draws a set of k candidates in proportion to the product of their odds p/(1-p), where p is the
-probability of the whole prefix. That is the law of independent inclusions with odds c·p/(1-p), for any c,
+probability of the whole prefix. It is as if each were included alone with odds c·p/(1-p), for any c,
 given that k succeed. The heavy candidates each get such a trial. The light ones are hit by a Poisson
 process, which has their odds exactly as long as it hits none twice.
 """
@@ -73,7 +73,7 @@ class _Trials:
         fills = ~split.heavy.is_present & (self.ranks < k) & (split.light_total == 0)
         logits = (log_odds - anchor).masked_fill(fills, math.inf)
 
-        # Bisect for log c. It decides how soon a draw is accepted, and has no effect on its law.
+        # Bisect for log c. It decides how soon a draw is accepted, and has no effect on its distribution.
         light_odds = split.light_total * (split.log_cutoff - anchor).exp()
         shift = torch.zeros_like(anchor)
         for halvings in range(16):
