@@ -259,6 +259,7 @@ def test_an_override_that_replaces_a_setting_is_refused():
 
 def test_a_model_with_a_known_fault_in_old_transformers_is_refused(monkeypatch):
     model = tiny_model("doge")
-    monkeypatch.setattr(transformers, "__version__", "5.17.0")
+    # Importing its processors makes transformers replace its own module, so there can be two.
+    monkeypatch.setattr("sbs_decode.hf.compat.transformers.__version__", "5.17.0")
     with pytest.raises(NotImplementedError, match=r"needs transformers 5\.27"):
         sample(model, torch.tensor([[3]]), k=2, max_new_tokens=2)
