@@ -18,6 +18,7 @@ nav:
   - How to:
       - Translate and rerank: how-to/translate.md
       - Evaluate a model: how-to/evaluate.md
+      - Draw distinct texts and valid outputs: distinct.md
       - Sample from vLLM: how-to/vllm.md
       - Train with reinforcement learning: how-to/rl.md
   - Explanations:

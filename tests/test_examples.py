@@ -30,3 +30,18 @@ def test_weighted_voting_finds_the_answer():
     assert next(iter(groups)) == "7"
     assert len(groups) < len(names["answers"])
     assert sum(groups.values()) == pytest.approx(1)
+
+
+@pytest.mark.download
+def test_distinct_answers_merge_replies():
+    names = run_example("distinct_answers")
+    assert len(set(names["answers"])) == 3 < names["samples"].draws.valid.sum()
+    assert names["samples"].vote(names["answers"]) == ["7"]
+
+
+@pytest.mark.download
+def test_drawing_goes_on_until_the_checker_passes():
+    names = run_example("until_it_passes")
+    for index, texts in enumerate(names["solutions"]):
+        assert [names["passes"](index, text) for text in set(texts)] == [True, True]
+    assert not any(names["passes"](0, text) for text in ("12", "2 * 5", "len('a') * 12", "3 *"))

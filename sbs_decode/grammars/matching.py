@@ -61,13 +61,16 @@ class GrammarConstraint:
 
     def allowed(self, states: Sequence[State], vocab_size: int) -> Tensor:
         masks = np.zeros((len(states), vocab_size), dtype=bool)
-        silent = [token for token in self._silent if token < vocab_size]
+        silent, openers, eos_tokens = (
+            [token for token in tokens if token < vocab_size]
+            for tokens in (self._silent, self._openers, self._eos_tokens)
+        )
         for mask, state in zip(masks, states, strict=True):
             own = self._first_mask if state.drops_space else self._mask(state.matcher)
             mask[: len(own)] = own[:vocab_size]
             mask[silent] = False
-            mask[self._openers] = state.is_root
-            for token in self._eos_tokens:  # an ordinary token that ends a sequence is part of its text
+            mask[openers] = state.is_root
+            for token in eos_tokens:  # an ordinary token that ends a sequence is part of its text
                 may_follow = token in self._silent or mask[token]
                 mask[token] = may_follow and self.is_complete(self.advance(state, token))
         return torch.from_numpy(masks)

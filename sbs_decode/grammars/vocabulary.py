@@ -11,6 +11,7 @@ from sbs_decode.errors import UnsupportedError
 from sbs_decode.extras import import_extra
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_HIGH_BYTE = re.compile("[\x80-\xff]")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 _known: weakref.WeakKeyDictionary[Any, dict[tuple[int, bool], "Vocabulary"]] = weakref.WeakKeyDictionary()
@@ -65,7 +66,10 @@ def _spellings(tokenizer: Any, is_first: bool) -> Iterator[bytes]:
     tail = len(decode(plain, plain)) - len(decode(plain))
     for token in range(max(pieces) + 1):
         text = decode(*before, token, plain)[start:-tail] if token in pieces else ""
-        yield _partial_bytes(pieces[token]) if "\ufffd" in text else text.encode()
+        if not text and _HIGH_BYTE.fullmatch(pieces.get(token, "")):  # ByT5 drops what it cannot decode
+            yield pieces[token].encode("latin-1")
+        else:
+            yield _partial_bytes(pieces[token]) if "\ufffd" in text else text.encode()
 
 
 def _partial_bytes(piece: str) -> bytes:

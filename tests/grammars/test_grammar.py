@@ -67,6 +67,15 @@ def test_the_allowed_sequences_are_those_whose_text_matches(kind, prompt):
     assert not constraint.allowed([constraint.start(0)], size + 3)[0, [0, size]].any()
 
 
+def test_a_tokenizer_of_plain_bytes():
+    tokenizer = transformers.ByT5Tokenizer()
+    constraint = constraint_of(Grammar.choice(["é ü"]), tokenizer)
+    assert [allows(constraint, tokenizer.encode(text), len(tokenizer)) for text in ("é ü", "é u")] == [
+        True,
+        False,
+    ]
+
+
 def test_openers_and_ordinary_end_tokens():
     tokenizer = tokenizer_of(decoders.Fuse(), "a.")
     constraint = constraint_of(Grammar.regex(r"a\.?a\."), tokenizer, eos_tokens=[3], openers=[0])

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from tiny_translators import save_translator
 from tokenizers import Tokenizer, decoders, models
 from toys import (
     EOS,
@@ -25,6 +26,7 @@ from toys import (
 from sbs_decode import Grammar, StatefulLogitsProcessor, extend, install, rescore, sample
 from sbs_decode.errors import ChangedModelError, InputError, InputTypeError, UnsupportedSettingError
 from sbs_decode.grammars.matching import GrammarConstraint
+from sbs_decode.text.model import TextModel
 
 PROMPTS, PATTERN = [[2, 3, 4, 3], [2, 4]], "(ab|b){1,2}a?"
 PIECES = ["", "", "a", "b", "ab"]
@@ -305,6 +307,15 @@ def test_the_probabilities_of_five_choices_agree_with_brute_force(smollm):
         expected = {city: p / total for city, p in truth.items()}
         assert samples.group(samples.texts(tokenizer)) == [pytest.approx(expected, abs=tolerance)]
         assert float(samples.acceptance.value) == pytest.approx(total, rel=3 * tolerance)
+
+
+@pytest.mark.parametrize("kind", ["nllb", "m2m100", "mbart25", "marian"])
+@pytest.mark.parametrize("conditional", [True, False])
+def test_a_grammar_follows_the_language_tag(kind, conditional, tmp_path):
+    model = TextModel.load(save_translator(kind, tmp_path / kind), source_lang="de", target_lang="fr")
+    options = {"grammar": Grammar.choice(["a b", "c"]), "distinct_by": "text", "conditional": conditional}
+    samples = model.sample(model.encode(["ab"]), 2, 0, 8, tokenizer=model.tokenizer, **options)
+    assert sorted(samples.texts(model.tokenizer)[0]) == ["a b", "c"]
 
 
 def test_a_grammar_holds_for_the_text_of_t5(t5_small):

@@ -7,7 +7,7 @@ import torch
 import transformers
 from toys import assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
 
-from sbs_decode import extend, install, rescore, sample
+from sbs_decode import Samples, extend, install, rescore, sample
 from sbs_decode.errors import ChangedModelError, InputError
 
 PROMPTS = [[2, 3, 4, 3], [2, 4]]
@@ -82,6 +82,16 @@ def test_extending_gives_more_keys_and_asks_about_new_texts_only(build):
     assert uneven.valid.sum(1).tolist() == [5, 2, 3, 2]
     assert not uneven.capped.any()
     assert_same(extend(model, uneven, **options, n=[0, 3, 2, 3]), at_once)
+
+
+def test_results_can_be_joined_saved_and_extended(tmp_path):
+    model, inputs = setup(tiny_llama)
+    inputs |= {"distinct_by": "text", "accept": has_a}
+    first = sample(model, **inputs, k=2, seed=0)
+    Samples.cat([first.select(0), first.select(1)]).save(tmp_path / "samples")
+    loaded = Samples.load(tmp_path / "samples")
+    torch.testing.assert_close(loaded.acceptance.value, first.acceptance.value)
+    assert_same(extend(model, loaded, **inputs, n=2), sample(model, **inputs, k=4, seed=0))
 
 
 def test_a_capped_input_can_be_given_more_draws():

@@ -65,6 +65,7 @@ def condition(k, repeats=1, seed=0, model=None, rules=None, budget=None, **optio
     ).by_key()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("distinct_by", "key"), [("tokens", tuple), ("text", spell)])
 def test_ordered_pairs_follow_the_conditional_distribution(distinct_by, key):
     law = defaultdict(float)
@@ -76,6 +77,7 @@ def test_ordered_pairs_follow_the_conditional_distribution(distinct_by, key):
     assert_follows([first for first, _ in pairs], law)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"distinct_by": "text"}, {"distinct_by": len, "max_draws": 4}])
 def test_unnormalised_weights_are_unbiased_and_intervals_hold(options):
     samples = condition(3, 1500, **options)
