@@ -105,7 +105,10 @@ def test_loose_bounds_on_a_mass_leave_the_draws_exact(monkeypatch):
 def test_a_head_can_be_extended():
     engine, law = ToyEngine(LOGITS, LENGTH, 0.4), markov_law(LOGITS, LENGTH, 0.4)
     head = searched(engine, 3, 1500).head(1)
+    used = {request.seed for request in engine.requests}
+    engine.requests.clear()
     longer = searched(engine, 5, 1500, earlier=head)
+    assert used.isdisjoint(request.seed for request in engine.requests)
     assert [rows[:1] for rows in drawn(longer)] == drawn(head)
     assert torch.allclose(longer.head(1).log_unsampled_mass, head.log_unsampled_mass, 0, MASS_TOLERANCE)
     assert_pairs_follow(longer, law)
