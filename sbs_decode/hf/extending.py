@@ -44,7 +44,7 @@ def extend(
     your own, which may have changed. `accept` is asked about new texts only.
     """
     draws = samples.draws or samples
-    _check_can_extend(samples)
+    check_can_extend(samples)
     counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
     check_can_run_alone(model)
     repeats, selection = samples.settings["repeats"], recorded_selection(samples, generate_kwargs)
@@ -78,7 +78,7 @@ def extend(
     return longer
 
 
-def _check_can_extend(samples: Samples) -> None:
+def check_can_extend(samples: Samples) -> None:
     if (samples.draws or samples).threshold is None:
         raise refuse_own_weights("`extend`")
     if "seed" not in samples.settings:

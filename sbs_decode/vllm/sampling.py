@@ -13,6 +13,7 @@ from sbs_decode.core.checks import check_count, check_k, counts_per_input
 from sbs_decode.core.noise import Seed, resolve_seed, root_keys
 from sbs_decode.errors import ChangedModelError, InputError, UnfinishedError
 from sbs_decode.hf.digests import combine, input_digests
+from sbs_decode.hf.extending import check_can_extend
 from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.samples import Samples
 from sbs_decode.strategies.continuing import widths_after
@@ -80,10 +81,9 @@ def extend(engine: VLLM, samples: Samples, inputs: Any = None, *, n: Any, **argu
     for k + n at once would give them, but are not the same rows.
     """
     draws, recorded = samples.draws or samples, samples.settings
-    if draws.token_log_residuals is None or "seed" not in recorded:
+    if draws.token_log_residuals is None:
         raise InputError("vLLM can extend only a result of `sample` that was drawn from vLLM")
-    if samples.key_ranks is not None:
-        raise InputError("`draws` must stop just before a new key: pass `extend` the result that holds them")
+    check_can_extend(samples)
     check_one_limit(samples)
     counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
     selection = recorded_selection(samples, arguments)

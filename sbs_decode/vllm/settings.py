@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from sbs_decode.core.checks import check_count, check_temperature
 from sbs_decode.errors import InputError, UnsupportedSettingError
-from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED
+from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, STRUCTURAL
 from sbs_decode.hf.limits import default_max_new_tokens
 from sbs_decode.vllm.engine import VLLM
 
@@ -15,15 +15,10 @@ SUPPORTED = ("temperature", "top_k", "max_new_tokens", "eos_token_id", "pad_toke
 
 _MIN_TEMPERATURE = 0.01
 # These shape the distribution also when they come from the checkpoint.
-_STRUCTURAL = (
+_REFUSED_FROM_CHECKPOINT = (
     "min_length",
     "min_new_tokens",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "bad_words_ids",
-    "sequence_bias",
+    *(name for name in STRUCTURAL if name not in (*SUPPORTED, "decoder_start_token_id")),
 )
 _OFF = OFF_UNLESS_PASSED | {"min_p": 0.0, "min_length": 0, "min_new_tokens": 0, "do_sample": True}
 _MOVES_THE_CUT = "vLLM bans tokens before it cuts the distribution, so a ban would move the cut; use `top_k`"
@@ -54,7 +49,7 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
         if name not in SUPPORTED and not _is_off(name, value):
             reason = _REASONS.get(name, f"it takes only {', '.join(SUPPORTED)}")
             raise UnsupportedSettingError(f"`{name}` cannot be used with vLLM: {reason}")
-    for name in _STRUCTURAL:
+    for name in _REFUSED_FROM_CHECKPOINT:
         if name not in given and not _is_off(name, getattr(defaults, name, None)):
             raise UnsupportedSettingError(
                 f"the checkpoint sets `{name}`, which cannot be used with vLLM: pass `{name}=None`"
@@ -81,7 +76,9 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
         settings["top_k"] = int(top_k)
     if stops or getattr(defaults, "stop_strings", None):
         settings["stop_strings"] = stops
-    return settings | {name: None for name in _STRUCTURAL if not _is_off(name, getattr(defaults, name, None))}
+    return settings | {
+        name: None for name in _REFUSED_FROM_CHECKPOINT if not _is_off(name, getattr(defaults, name, None))
+    }
 
 
 def output_limit(engine: VLLM, max_new_tokens: int | None) -> int:

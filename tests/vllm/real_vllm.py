@@ -97,8 +97,8 @@ def test_a_seed_repeats_the_sample_and_texts_can_be_selected(engine):
 
 
 def test_the_manuals_example():
-    [example] = re.findall(
-        r"^```py\n(.*?)^```", (ROOT / "docs/vllm.md").read_text("utf-8"), re.DOTALL | re.MULTILINE
+    [example, *_] = re.findall(
+        r"^```py\n(.*?)^```", (ROOT / "docs/how-to/vllm.md").read_text("utf-8"), re.DOTALL | re.MULTILINE
     )
     namespace = {}
     exec(example.replace("http://127.0.0.1:8000", os.environ["VLLM_URL"]), namespace)

@@ -31,7 +31,7 @@ OFF_UNLESS_PASSED: dict[str, Any] = {
 }
 
 # These apply from the checkpoint too.
-_STRUCTURAL = (
+STRUCTURAL = (
     "eos_token_id",
     "pad_token_id",
     "decoder_start_token_id",
@@ -181,7 +181,7 @@ def settings_in_force(
         or _checkpoint_default("min_new_tokens", model)
     ):
         settings["min_new_tokens"] = min_new_tokens
-    for name in _STRUCTURAL:
+    for name in STRUCTURAL:
         if (value := getattr(config, name)) is None:  # it may have moved into a processor or a criterion
             value = passed_or_default(name, model, arguments)
         if value is not None or _checkpoint_default(name, model) is not None:
