@@ -18,13 +18,14 @@ nav:
   - How to:
       - Translate and rerank: how-to/translate.md
       - Evaluate a model: how-to/evaluate.md
-      - Draw distinct texts and valid outputs: distinct.md
+      - Get structured output: how-to/structured-output.md
       - Sample from vLLM: how-to/vllm.md
       - Train with reinforcement learning: how-to/rl.md
   - Explanations:
       - How it works: how-it-works.md
       - The distribution: distribution.md
       - Estimators: estimators.md
+      - distinct.md
       - vllm.md
       - Sampling designs: designs.md
       - Other beams: beams.md
@@ -42,6 +43,8 @@ nav:
       - Speed and memory: performance.md
       - results/diversity.md
       - results/grpo.md
+      - results/distinct.md
+      - results/vllm.md
       - Sampling designs: results/designs.md
       - results/architectures.md
 not_in_nav: /custom_generate/README.md
