@@ -58,10 +58,8 @@ class _Watcher(Engine):
 
     def __init__(self, engine: Engine, tokens: Tensor) -> None:
         self._engine, self._tokens = engine, tokens[:, None]
-        is_fixed = engine.steps_per_check > 1
-        self._padded = F.pad(self._tokens, (0, -tokens.shape[1] % _BUCKET if is_fixed else 0))
         self.batch_size, self.max_length, self.device = engine.batch_size, engine.max_length, engine.device
-        self.temperature, self.steps_per_check = engine.temperature, engine.steps_per_check
+        self.temperature = engine.temperature
         self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def logits(self, prefixes: Prefixes) -> Tensor:
@@ -72,6 +70,9 @@ class _Watcher(Engine):
 
     def start(self, searches: int, k: int) -> None:
         self._engine.start(searches, k)
+        self.steps_per_check = self._engine.steps_per_check
+        is_fixed = self.steps_per_check > 1
+        self._padded = F.pad(self._tokens, (0, -self._tokens.shape[2] % _BUCKET if is_fixed else 0))
         self._steps.clear()
 
     def run(self, policy: Policy, beam: Nodes) -> tuple[Step, Predictions]:
