@@ -96,13 +96,26 @@ def joined_processes() -> Iterator[Processes]:
     if all(int(os.environ.get(name) or 1) <= 1 for name in _COUNT_VARIABLES):
         yield Processes()
         return
-    state = import_extra("accelerate").PartialState(cpu=True)
+    with _output_to_stderr():  # some versions of gloo announce each connection among the results
+        state = import_extra("accelerate").PartialState(cpu=True)
+        group = dist.new_group(timeout=_PATIENCE)
     share_cores(int(os.environ["LOCAL_WORLD_SIZE"]))
-    group = dist.new_group(timeout=_PATIENCE)
     try:
         yield Processes(state.num_processes, state.process_index, state.local_process_index, group)
     finally:
         state.destroy_process_group()
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Native code writes to the file descriptor, which `redirect_stdout` leaves alone."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)
 
 
 def share_cores(neighbours: int) -> None:
