@@ -19,7 +19,7 @@ from sbs_decode.core.checks import check_count
 from sbs_decode.core.history import History
 from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.arguments import Bounds
+from sbs_decode.estimators.arguments import Bounds, with_notes
 from sbs_decode.estimators.controls import controlled_estimate, free_controls
 from sbs_decode.estimators.entropy import EntropyEstimator, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate
@@ -216,7 +216,7 @@ class Samples(ModelOutput):
         that it now holds, in its order and with any padding. Each of an input's `repeats` counts as an input
         of its own from then on, so pass that input once for each.
         """
-        return batching.select(self, inputs)
+        return with_notes(batching.select(self, inputs), self)
 
     @classmethod
     def cat(cls, parts: Iterable[Samples]) -> Samples:
@@ -229,11 +229,12 @@ class Samples(ModelOutput):
         Inputs with different length limits cannot be extended or rescored in one call, so `select` them by
         `max_length` first.
         """
-        return batching.cat(cls, parts)
+        parts = [parts] if isinstance(parts, cls) else list(parts)
+        return with_notes(batching.cat(cls, parts), *parts)
 
     def to(self, device: torch.device | str) -> Samples:
         """The sample on another device. Apple's MPS, which has no float64, gets only `sequences`."""
-        return batching.move(self, device)
+        return with_notes(batching.move(self, device), self)
 
     def records(self, tokenizer: Any = None) -> list[dict[str, Any]]:
         """One dict per row that is not a filler, for `pandas.DataFrame` or `datasets.Dataset.from_list`.
@@ -355,7 +356,7 @@ class Samples(ModelOutput):
         if count > k:
             raise InputError(f"cannot take {count} rows from a sample of {k}")
         if (draws := self.draws) is None:
-            return self.cut([count] * batch_size)
+            return with_notes(self.cut([count] * batch_size), self)
         is_kept = draws.valid & ((draws["key_ranks"] >= count).cumsum(1) == 0)
         return replace(draws.cut(is_kept.sum(1)), keys_wanted=draws["keys_wanted"].clamp(max=count)).by_key()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,8 +35,7 @@ def select(samples: Samples, inputs: Any) -> Samples:
     return samples.from_rows(prompts=samples.prompts[index], settings=settings, draws=draws, **fields)
 
 
-def cat(cls: type[Samples], parts: Iterable[Samples]) -> Samples:
-    parts = [parts] if isinstance(parts, cls) else list(parts)
+def cat(cls: type[Samples], parts: Sequence[Samples]) -> Samples:
     if not parts:
         raise InputError("there is nothing to join: pass at least one sample")
     for number, part in enumerate(parts):

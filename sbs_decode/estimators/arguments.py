@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from sbs_decode.errors import InputError
 
 Bounds = tuple[float, float]
+Derived = TypeVar("Derived")
 UNBOUNDED = (-math.inf, math.inf)
 # How far the log of a target's total may stray from 0 by rounding, at full and at half precision.
 _ROUNDING, _HALF_ROUNDING = 1e-3, 0.1
@@ -80,7 +81,7 @@ def as_target(target: Any, sample: Sample) -> Tensor:
     if log_probs.ndim != 2:
         raise InputError(f"target must hold one log-probability per sequence, got {list(log_probs.shape)}")
     for known, reason in vars(sample).get("_uncovered", ()):
-        if torch.allclose(log_probs, known, rtol=1e-6, atol=0):
+        if _shares_an_input(log_probs, known):
             raise _uncovered(reason)
     log_probs = log_probs.masked_fill(~sample.valid, -math.inf)
     log_totals = log_probs.logsumexp(1)
@@ -100,6 +101,21 @@ def as_target(target: Any, sample: Sample) -> Tensor:
 def note_uncovered(sample: Sample, target: Tensor, reason: str) -> None:
     """Have `as_target` refuse these log-probabilities."""
     vars(sample).setdefault("_uncovered", deque(maxlen=64)).append((target.detach().clone(), reason))
+
+
+def with_notes(derived: Derived, *sources: Sample) -> Derived:
+    """A sample made of the rows of others, which refuses the targets that they do."""
+    for source in sources:
+        if notes := vars(source).get("_uncovered"):
+            vars(derived).setdefault("_uncovered", []).extend(notes)
+    return derived
+
+
+def _shares_an_input(first: Tensor, second: Tensor) -> bool:
+    """Whether some input has the same leading rows in both."""
+    width = min(first.shape[1], second.shape[1])
+    first, second = (each[:, :width].float().cpu() for each in (first, second))
+    return not set(map(tuple, first.tolist())).isdisjoint(map(tuple, second.tolist()))
 
 
 def _uncovered(reason: str) -> InputError:

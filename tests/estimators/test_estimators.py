@@ -137,12 +137,20 @@ def test_reweighting_to_another_temperature_is_unbiased(many, method):
 
 
 def test_a_target_that_rescore_found_out_of_reach_is_refused():
-    samples = toy_samples(LOGITS, 3, k=2)
+    samples = toy_samples(LOGITS, 3, k=2, repeats=3)
     target = samples.log_probs - 1
     note_uncovered(samples, target, "top_k=2 cut tokens that the target keeps")
     for call in (samples.weights, partial(samples.estimate, samples.lengths)):
         with pytest.raises(InputError, match=r"mass where the sampled distribution has none.*top_k=2"):
             call(target=target)
+    for part, its_target in [
+        (samples.select([2]), target[2:]),
+        (samples.to("cpu").head(1), target[:, :1]),
+        (samples.cat([samples.select(0), samples.select(2)]), target[::2]),
+    ]:
+        with pytest.raises(InputError, match="top_k=2"):
+            part.weights(target=its_target)
+        assert part.weights(target=its_target - 1).isfinite().all()
 
 
 @pytest.mark.parametrize("method", METHODS)
