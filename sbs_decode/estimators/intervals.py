@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,6 +94,12 @@ class Estimate:
     def __post_init__(self) -> None:
         z_score(self.level)
 
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if name not in ("distances", "ends")}
+        shown = {"value": self.value, "interval": self.interval} | shown
+        facts = ", ".join(f"{name}={_short(value)}" for name, value in shown.items())
+        return f"{type(self).__name__}({facts})"
+
     @property
     def interval(self) -> Range | None:
         """The confidence interval `(low, high)`, or None without a `stderr`.
@@ -144,6 +151,17 @@ class Estimate:
     @property
     def _z(self) -> float:
         return z_score(self.level)
+
+
+def _short(value: object) -> str:
+    if isinstance(value, Range):
+        return f"({_short(value.low)}, {_short(value.high)})"
+    if isinstance(value, Tensor):
+        digits = "{:.4g}".format
+        return np.array2string(
+            value.numpy(force=True), separator=", ", formatter={"all": digits}, threshold=8
+        )
+    return repr(value)
 
 
 def z_score(level: float) -> float:

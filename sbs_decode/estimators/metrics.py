@@ -51,7 +51,7 @@ class UnsplitTextError(InputError):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class ExpectedScore(Estimate):
     signature: str = ""
     """sacrebleu's record of how the sentences were scored."""

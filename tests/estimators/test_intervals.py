@@ -246,3 +246,15 @@ def test_an_interval_has_width_and_lies_in_the_range(outcomes, method, is_reweig
 def test_the_beta_quantile_is_close_to_scipys():
     a, b = torch.cartesian_prod(torch.tensor([3.2, 8, 40, 3000]), torch.tensor([0.8, 2, 30, 1e5])).double().T
     np.testing.assert_allclose(_beta_quantile(a, b, 1.96), beta.ppf(0.025, a, b), rtol=0.04)
+
+
+def test_an_estimate_prints_its_interval_and_stays_short():
+    samples = toy_samples(torch.zeros(3, 3), 3, k=4, repeats=100)
+    estimate = samples.estimate(samples.lengths)
+    mean = estimate.mean()
+    low, high = mean.interval
+    assert repr(mean).startswith(
+        f"Estimate(value={mean.value:.4g}, interval=({low:.4g}, {high:.4g}), stderr="
+    )
+    assert "distances" not in repr(mean)
+    assert len(repr(estimate)) < 600
