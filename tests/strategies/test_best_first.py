@@ -50,7 +50,7 @@ class Rules:
 
 
 def spell(tokens):
-    return "".join("a_bb"[token] for token in tokens if token != EOS)
+    return "".join("a_bbcd"[token] for token in tokens if token != EOS)
 
 
 def zeros(tokens):
@@ -106,6 +106,15 @@ def test_the_draws_are_the_valid_ones_of_an_unconstrained_search(seed, vocab_siz
     threshold = free.gumbels[0, places[k]] if k < len(places) else -math.inf
     assert samples.draws.threshold == pytest.approx(float(threshold))
     assert samples.draws.log_unsampled_mass >= free.log_probs[0, places[k:]].logsumexp(0) - 1e-9
+
+
+def test_rounds_that_end_early_hand_over_only_final_sequences():
+    model = markov_model(random_logits(6), 4)
+    free = drawn(stochastic_beam_search(model, 200, seed=0, repeats=40))
+    draws = condition(3, 40, model=model, distinct_by=lambda text: text.count("a"), max_draws=25).draws
+    assert draws.valid.sum(1).max() > 10
+    for rows, order in zip(drawn(draws), free, strict=True):
+        assert rows == [*filter(is_valid, order)][: len(rows)]
 
 
 def test_the_whole_support_gives_exact_probabilities():
