@@ -79,16 +79,18 @@ def test_keys_must_match_the_rows():
         whole(0.5, 0.5).group("ab")
 
 
-def test_minimum_bayes_risk_maximises_the_expected_chrf():
+@pytest.mark.parametrize("name", ["chrf", "bleu"])
+def test_minimum_bayes_risk_maximises_the_expected_score(name):
     samples = toy_samples(LOGITS, 3, k=len(LAW) + 2, temperature=2.0)
     law, texts = markov_law(LOGITS, 3, temperature=2.0), samples.texts(Words())
 
-    def expected_chrf(candidate):
-        return expectation(lambda tokens: sacrebleu.sentence_chrf(candidate, [text(tokens)]).score, law)
+    def expected(candidate):
+        metric = getattr(sacrebleu, f"sentence_{name}")
+        return expectation(lambda tokens: metric(candidate, [text(tokens)]).score, law)
 
-    [decision] = minimum_bayes_risk(samples, texts)
-    assert decision.text == texts[0][decision.row] == max(set(texts[0]), key=expected_chrf)
-    assert decision.expected_utility == pytest.approx(expected_chrf(decision.text))
+    [decision] = minimum_bayes_risk(samples, texts, name)
+    assert decision.text == texts[0][decision.row] == max(set(texts[0]), key=expected)
+    assert decision.expected_utility == pytest.approx(expected(decision.text))
 
 
 def test_any_utility_has_a_row_per_candidate():
@@ -99,3 +101,28 @@ def test_any_utility_has_a_row_per_candidate():
     assert minimum_bayes_risk(samples, [1, 2, 3, 4], pinball)[0][:2] == (3, 2)
     with pytest.raises(ValueError, match="matrix of 4 candidates by 4 references"):
         minimum_bayes_risk(samples, [1, 2, 3, 4], lambda candidates, references: [1.0] * 4)
+
+
+def test_bleu_as_a_utility_follows_the_language():
+    samples, texts = whole(0.4, 0.3, 0.3), ["天气很好", "这是一只猫", "这是一只狗"]
+    with pytest.raises(ValueError, match="trg_lang"):
+        minimum_bayes_risk(samples, texts, "bleu")
+    assert minimum_bayes_risk(samples, texts, "bleu", trg_lang="zh")[0].row == 1
+    with pytest.raises(TypeError, match='"chrf", "bleu" or a function'):
+        minimum_bayes_risk(samples, texts, "comet")
+
+
+def test_a_utility_can_see_the_source():
+    def copies(candidates, references, source):
+        return [[candidate == source] * len(references) for candidate in candidates]
+
+    samples = toy_samples(LOGITS, 3, k=2, repeats=4)
+    samples.settings["repeats"], texts = 2, [["a", "b"]] * 4
+    for sources in (["b", "a"], ["b", "b", "a", "a"]):
+        assert [each.text for each in minimum_bayes_risk(samples, texts, copies, sources=sources)] == [
+            *"bbaa"
+        ]
+    with pytest.raises(ValueError, match="sources for 3 inputs, and there are 2"):
+        minimum_bayes_risk(samples, texts, copies, sources=[*"abc"])
+    with pytest.raises(ValueError, match="only a function can read"):
+        minimum_bayes_risk(samples, texts, sources=[*"ab"])

@@ -1,17 +1,19 @@
-"""Sentence chrF for all pairs of texts at once, equal to sacrebleu's with its default options.
+"""Sentence chrF and BLEU for all pairs of texts at once, equal to sacrebleu's with its defaults.
 
 Two texts match min(a, b) times on an n-gram that they hold a and b times. With one column for each n-gram's
 first, second, ... occurrence, that is a dot product, so one matrix product counts the matches of all pairs.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from sbs_decode.estimators.metrics import composed
+from sbs_decode.extras import import_extra
 
-_ORDERS = range(1, 7)
+_ORDERS, _BLEU_ORDERS = range(1, 7), range(1, 5)
 _BETA = 2
 _COLUMNS_AT_ONCE = 4096
 
@@ -28,10 +30,29 @@ def pairwise_chrf(candidates: list[str], references: list[str]) -> Tensor:
     # Both are means over the orders that the shorter text is long enough for.
     orders = lengths[:, None].minimum(lengths).clamp(max=len(_ORDERS))
     scores = 100 * (1 + _BETA**2) * precision * recall / (_BETA**2 * precision + recall) / orders
-    return scores.nan_to_num(0)[[rows[text] for text in candidates]][:, [rows[text] for text in references]]
+    return _pick(scores.nan_to_num(0), rows, candidates, references)
 
 
-def _matches(texts: list[str], order: int) -> Tensor:
+def pairwise_bleu(candidates: list[str], references: list[str], tokenize: str = "13a") -> Tensor:
+    """`[candidates, references]` float64, from 0 to 100."""
+    rows = {text: row for row, text in enumerate(dict.fromkeys([*candidates, *references]))}
+    tokenizer = import_extra("sacrebleu").BLEU(tokenize=tokenize).tokenizer
+    texts = [tuple(tokenizer(composed(text).rstrip()).split()) for text in rows]
+    lengths = torch.tensor([*map(len, texts)], dtype=torch.float64)[:, None]
+    matches = torch.stack([_matches(texts, order) for order in _BLEU_ORDERS])
+    totals = torch.stack([lengths - order + 1 for order in _BLEU_ORDERS])
+    # The n-th order with no match counts 2^-n of one, and those that the candidate is too short for drop out.
+    smoothed = matches.where(matches > 0, 0.5 ** (matches == 0).cumsum(0))
+    log_precision = (smoothed / totals).log().where(totals > 0, 0).sum(0) / (totals > 0).sum(0)
+    scores = 100 * (log_precision + (1 - lengths.T / lengths).clamp(max=0)).exp()
+    return _pick(scores.where(matches[0] > 0, 0), rows, candidates, references)
+
+
+def _pick(scores: Tensor, rows: dict[str, int], candidates: list[str], references: list[str]) -> Tensor:
+    return scores[[rows[text] for text in candidates]][:, [rows[text] for text in references]]
+
+
+def _matches(texts: Sequence[str | tuple[str, ...]], order: int) -> Tensor:
     """`[texts, texts]`: how many n-grams each pair has in common."""
     holders = defaultdict(list)
     for row, text in enumerate(texts):
