@@ -135,8 +135,14 @@ def test_the_estimation_table_agrees_with_enumeration(tmp_path, monkeypatch):
     truths = {"bleu": float(log_probs.exp() @ bleu), "entropy": float(log_probs.exp() @ -log_probs)}
 
     rows = where(project.table("estimation"), k="4")
+    corrected, plain = (
+        where(rows, quantity="bleu", estimator=each) for each in ("control_variate", "unordered_set")
+    )
+    assert float(corrected[0]["variance"]) < float(plain[0]["variance"])
+    assert not where(rows, quantity="entropy", estimator="control_variate")
     for quantity, truth in truths.items():
-        for estimator in ("monte_carlo", "importance", "unordered_set", "systematic_beam"):
+        others = ["control_variate"] if quantity == "bleu" else []
+        for estimator in ("monte_carlo", "importance", "unordered_set", "systematic_beam", *others):
             (row,) = where(rows, quantity=quantity, estimator=estimator)
             assert abs(float(row["mean"]) - truth) < 3.5 * math.sqrt(float(row["variance"]) / 400)
             assert abs(float(row["reference"]) - truth) < 3.5 * float(row["reference_stderr"])

@@ -13,6 +13,9 @@ from sbs_decode.core.engine import Engine
 from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.search import search
 from sbs_decode.errors import InputError
+from sbs_decode.estimators.metrics import reference_groups, sentence_scores
+from sbs_decode.estimators.score_controls import score_corrections
+from sbs_decode.estimators.weights import Weighting
 from sbs_decode.experiments.config import Config, Estimation
 from sbs_decode.experiments.data import Sentence, spread
 from sbs_decode.experiments.decoders import Decoder
@@ -21,10 +24,14 @@ from sbs_decode.experiments.store import Result
 from sbs_decode.experiments.translator import Translator, share_texts
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
+from sbs_decode.strategies.watching import watching
 from sbs_decode.text.model import Prompt
+from sbs_decode.text.parallel import choose_tokenizer
 
 # It bounds the memory of one search. It also decides the seeds, so it is not a setting.
 _SEQUENCES_PER_BLOCK = 6250
+# Corrections score their rows while decoding, so only heads up to this size get one.
+_MOST_CORRECTED = 50
 
 
 class Series(NamedTuple):
@@ -59,21 +66,25 @@ def grid(settings: Estimation) -> Iterator[Series]:
 
 def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config) -> list[Task]:
     by_line = {sentence.line: sentence for sentence in sentences}
+    references = {line: [sentence.reference] for line, sentence in by_line.items()}
+    tokenize = choose_tokenizer(references, config.data.stated_languages[1])
 
     def repeat(prompt: Prompt, temperature: float, series: Series, ids: list[str]) -> list[Result]:
         seeds = [random.Random(f"{config.seed}/{ids[0]}").getrandbits(63)]
-        strategy = _strategy(series.method, seeds)
+        strategy, reference = _strategy(series.method, seeds), by_line[prompt.line].reference
+        if series.method == "stochastic_beam":
+            strategy = watching(strategy, [reference], translator.text_model.tokenizer)
         samples = translator.search(
             [prompt], strategy, k=series.k, repeats=len(ids), temperature=temperature, seed=seeds
         )
         common = by_line[prompt.line]._asdict() | {"length_limit": translator.length_limit(prompt)}
         common |= {"temperature": temperature, "method": series.method, "k": series.k}
-        results = []
-        for place, rows in enumerate(translator.describe(samples)):
+        results, searches = [], translator.describe(samples)
+        corrections = _bleu_corrections(samples, searches, reference, tokenize, config.estimation.sizes)
+        for place, rows in enumerate(searches):
             texts = share_texts([rows])
-            results.append(
-                {"id": ids[place], **common, "texts": texts, **rows} | _weighting_fields(samples, place)
-            )
+            fields = _weighting_fields(samples, place) | corrections[place]
+            results.append({"id": ids[place], **common, "texts": texts, **rows, **fields})
         return results
 
     cases = product(grid(config.estimation), config.estimation.temperatures, translator.encode(sentences))
@@ -99,6 +110,27 @@ def _strategy(method: str, seeds: list[int]) -> Strategy:
     if method in ("beam", "sampling"):
         return baseline
     return find_strategy("stochastic_beam" if method == "reference" else method)
+
+
+def _bleu_corrections(
+    samples: Samples, searches: list[dict[str, Any]], reference: str, tokenize: str, sizes: Sequence[int]
+) -> list[dict[str, Any]]:
+    """What the control variate takes off each head's estimate. The probabilities behind it are not stored."""
+    if samples.reference_probs is None or not (sizes := [size for size in sizes if size <= _MOST_CORRECTED]):
+        return [{}] * len(searches)
+    texts = [(rows["outputs"] + [""] * max(sizes))[: max(sizes)] for rows in searches]
+    groups = reference_groups([reference] * len(texts), len(texts))
+    scores, columns = sentence_scores(texts, groups, tokenize=tokenize), []
+    for size in sizes:
+        weighting = Weighting(samples.head(size))
+        head = scores._replace(values=scores.values[:, :size], matches=scores.matches[:, :size])
+        columns.append(
+            (weighting.log_weights.exp() * score_corrections(weighting, groups, head)).sum(1).tolist()
+        )
+    return [
+        {"bleu_corrections": dict(zip(map(str, sizes), row, strict=True))}
+        for row in zip(*columns, strict=True)
+    ]
 
 
 def _weighting_fields(samples: Samples, place: int) -> dict[str, Any]:

@@ -18,7 +18,7 @@ class Estimates(NamedTuple):
     estimator: str
     k: int
     values: Tensor
-    """`[repetitions, quantities]`."""
+    """`[repetitions, quantities]`, which may stop after BLEU."""
 
 
 def estimates(
@@ -35,10 +35,14 @@ def estimates(
                 yield Estimates("monte_carlo", size, monte_carlo_estimate(values[:, :size]))
         case "stochastic_beam":
             for size in sizes:
-                for weights in get_args(Method):
-                    yield Estimates(
-                        weights, size, samples.head(size).estimate(values[:, :size], weights).value
+                head = samples.head(size)
+                found = {each: head.estimate(values[:, :size], each).value for each in get_args(Method)}
+                yield from (Estimates(weights, size, value) for weights, value in found.items())
+                if all(str(size) in each.get("bleu_corrections", ()) for each in series):  # 0.1.0 wrote none
+                    corrections = values.new_tensor(
+                        [[each["bleu_corrections"][str(size)]] for each in series]
                     )
+                    yield Estimates("control_variate", size, found["unordered_set"][:, :1] - corrections)
         case "beam":
             yield Estimates("beam", k, beam_search_estimate(samples.log_probs, values))
             yield Estimates(

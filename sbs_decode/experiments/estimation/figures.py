@@ -16,6 +16,7 @@ _ESTIMATORS = {
     "importance": ("Stochastic beam, importance weights", COLORS["orange"], "-"),
     "normalized": ("Stochastic beam, normalised", COLORS["red"], "-"),
     "unordered_set": ("Stochastic beam, unordered set", COLORS["blue"], "--"),
+    "control_variate": ("Unordered set with control variate", COLORS["blue"], "-"),
     "systematic_beam": ("Systematic beam", COLORS["sky"], "-"),
     "conditional_poisson_beam": ("Conditional Poisson beam", COLORS["purple"], "-"),
     "beam": ("Beam search", COLORS["black"], ":"),

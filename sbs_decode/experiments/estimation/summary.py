@@ -41,7 +41,11 @@ def _summarize_case(results: Sequence[Result], bleu: dict[str, float], sizes: Se
     }
     references, _ = found.pop(next(key for key in found if key[0] == "reference"))
     for place, quantity in enumerate(QUANTITIES):
-        errors = {key: _errors(values[:, place], references[:, place]) for key, (values, _) in found.items()}
+        errors = {
+            key: _errors(values[:, place], references[:, place])
+            for key, (values, _) in found.items()
+            if place < values.shape[1]
+        }
         for (estimator, k), row in sorted(errors.items()):
             paper = errors.get(("normalized", k), {}).get("squared_error", 0)
             ratio = row["squared_error"] / paper if paper > SMALLEST_ERROR else None
