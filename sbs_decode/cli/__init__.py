@@ -11,6 +11,7 @@ from sbs_decode.cli.errors import Parser, run_guarded
 _SUBCOMMAND_MODULES = [
     "sample",
     "evaluate",
+    "compare",
     "experiments",
 ]
 

@@ -70,6 +70,29 @@ def estimates_row(record: Record) -> str:
     ) + "".join(f"{_METRICS[name]}: {signature}\n" for name, signature in record["signatures"].items())
 
 
+def comparison_table(record: Record) -> str:
+    def span(ends: list[float | None]) -> str:
+        low, high = (
+            f"{sign}inf" if end is None else f"{end:+.2f}" for sign, end in zip("-+", ends, strict=True)
+        )
+        return f"[{low}, {high}]"
+
+    row, level = "{:<14}  {:>7}  {:>7}  {:>7}  {:>18}  {:>18}\n".format, f"{record['level'] * 100:g}%"
+    lines = [
+        f"{letter}: {_visible(record[side]['file'])}\n" for letter, side in (("A", "first"), ("B", "second"))
+    ]
+    lines.append("\n" + row("", "A", "B", "A - B", "sampling noise", "paired bootstrap"))
+    for name, label in _METRICS.items():
+        each = record[name]
+        values = f"{each['first']:.2f}", f"{each['second']:.2f}", f"{each['difference']:+.2f}"
+        lines.append(row(label, *values, span(each["sampling_interval"]), span(each["bootstrap_interval"])))
+    count = record["sentences"]
+    return "".join(lines) + (
+        f"\nsampling noise:   {level} interval for these {count} sentences, narrower with a larger k\n"
+        f"paired bootstrap: {level} interval for other sentences like them, narrower with more of them\n"
+    )
+
+
 def _visible(text: str) -> str:
     """Spell out line breaks and escape codes, so that they cannot break the table or steer the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)

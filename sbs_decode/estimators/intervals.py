@@ -12,13 +12,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sbs_decode.errors import InputError
+
+if TYPE_CHECKING:
+    from sbs_decode.estimators.comparison import Difference
 
 _TINY = 1e-300
 # 0 gives Clopper and Pearson's interval, which is wider than it need be. 1/3 gives about the mid-p interval,
@@ -129,6 +132,12 @@ class Estimate:
             distances=None if self.distances is None else self.distances.mean(self._z),
             ends=None if self.ends is None else Range(*(end.mean(0) for end in self.ends)),
         )
+
+    def __sub__(self, other: Estimate) -> Difference:
+        """Compare two systems on the same inputs."""
+        from sbs_decode.estimators.comparison import Difference  # which builds on this module
+
+        return Difference(self, other) if isinstance(other, Estimate) else NotImplemented
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:

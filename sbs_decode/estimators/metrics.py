@@ -13,6 +13,7 @@ import torch
 
 from sbs_decode.errors import InputError, InputTypeError, MissingExtraError
 from sbs_decode.estimators.arguments import Sample, as_values
+from sbs_decode.estimators.comparison import Difference
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.keyed import weigh
 from sbs_decode.estimators.score_controls import Scores, follows_references, score_corrections
@@ -56,6 +57,13 @@ class ExpectedScore(Estimate):
     signature: str = ""
     """sacrebleu's record of how the sentences were scored."""
     has_control_variate: bool = False
+
+    def __sub__(self, other: Estimate) -> Difference:
+        if isinstance(other, ExpectedScore) and other.signature != self.signature:
+            raise InputError(
+                f"these scores were made in different ways: {self.signature} and {other.signature}"
+            )
+        return super().__sub__(other)
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
