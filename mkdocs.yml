@@ -42,6 +42,7 @@ nav:
       - results/index.md
       - Speed and memory: performance.md
       - results/diversity.md
+      - Control variates: results/variates.md
       - results/grpo.md
       - results/distinct.md
       - results/vllm.md

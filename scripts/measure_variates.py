@@ -31,7 +31,7 @@ LANGUAGES = {"fr": "French", "de": "German"}
 DEVELOPMENT_LINES = 1000  # the constants of the estimator were chosen on sentences among these
 WORDS = range(12, 29)
 TEMPERATURES = (0.1, 0.2, 0.5, 1.0)
-K, REPEATS = 10, 32
+K, REPEATS, MOST_SENTENCES = 10, 32, 30
 
 
 class Sentence(NamedTuple):
@@ -41,11 +41,11 @@ class Sentence(NamedTuple):
 
 
 def held_out(model: TextModel, folder: Path, language: str, count: int) -> list[Sentence]:
-    """Sentences at even steps through those of ordinary length."""
+    """The first of 30 sentences at even steps through those of ordinary length."""
     paths = [str(folder / f"newstest2014.en-{language}.{side}") for side in ("en", language)]
     sources, references = read_aligned(paths)
     fitting = [row for row in range(DEVELOPMENT_LINES, len(sources)) if len(sources[row].split()) in WORDS]
-    rows, prefix = spread(fitting, count), f"translate English to {LANGUAGES[language]}: "
+    rows, prefix = spread(fitting, MOST_SENTENCES)[:count], f"translate English to {LANGUAGES[language]}: "
     prompts = model.encode([sources[row] for row in rows], prefix, lines=[row + 1 for row in rows])
     return [Sentence(language, prompt, references[prompt.line - 1]) for prompt in prompts]
 
@@ -152,10 +152,11 @@ def study_error(args: argparse.Namespace) -> None:
 
 def study_time(args: argparse.Namespace) -> None:
     """One batch of `sbs-decode evaluate`, with and without the references, in turns."""
+    torch.set_num_threads(1)
     model = TextModel.load(MODEL)
     _, prompts, references = zip(*held_out(model, args.folder, "fr", 8), strict=True)
     times = defaultdict(list)
-    for _, followed in product(range(7), (None, references)):
+    for _, followed in product(range(5), (None, references)):
         start = time.process_time()
         samples = model.sample(prompts, K, 0, temperature=0.5, references=followed, tokenizer=model.tokenizer)
         searched = time.process_time()
@@ -174,6 +175,6 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=studies)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--store", type=Path, default=Path("runs/variates"), help="for the searches")
-    parser.add_argument("--sentences", type=int, default=30, help="of each language pair")
+    parser.add_argument("--sentences", type=int, default=20, help="of each language pair, up to 30")
     arguments = parser.parse_args()
     studies[arguments.study](arguments)
