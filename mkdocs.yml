@@ -42,6 +42,9 @@ nav:
       - results/index.md
       - Speed and memory: performance.md
       - results/diversity.md
+      - results/estimation.md
+      - Intervals and error: results/estimators.md
+      - results/beams.md
       - Control variates: results/variates.md
       - results/grpo.md
       - results/distinct.md
