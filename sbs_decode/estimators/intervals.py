@@ -81,7 +81,8 @@ class Estimate:
     value: Tensor
     """`[B]`: the estimate for each input."""
     stderr: Tensor | None
-    """Its standard error. It is infinite at k = 1, and None for strategies with their own weights."""
+    """The standard error. It is infinite where a single draw cannot show the spread, and None for strategies
+    with their own weights, except in the `mean` of several systematic samples."""
     covered_mass: Tensor
     """`[B]`: the total probability of the sequences drawn."""
     truncated_mass: Tensor
@@ -122,14 +123,20 @@ class Estimate:
 
     def mean(self) -> Self:
         """The mean over the B samples, whose noise must be independent. The inputs count as fixed."""
+        stderr = None if self.stderr is None else self.stderr.square().sum(0).sqrt() / len(self.value)
+        distances = None if self.distances is None else self.distances.mean(self._z)
+        if stderr is None and distances is not None and len(self.value) > 1:
+            # Only the spread between systematic samples shows their noise. Different inputs add to it.
+            stderr = self.value.detach().std(0) / math.sqrt(len(self.value))
+            distances = distances._replace(variance=stderr.square()[..., None].expand_as(distances.value))
         return replace(
             self,
             value=self.value.mean(0),
-            stderr=None if self.stderr is None else self.stderr.square().sum(0).sqrt() / len(self.value),
+            stderr=stderr,
             covered_mass=self.covered_mass.mean(0),
             truncated_mass=self.truncated_mass.mean(0),
             bounds=Range(*(end.mean(0) for end in self.bounds)),
-            distances=None if self.distances is None else self.distances.mean(self._z),
+            distances=distances,
             ends=None if self.ends is None else Range(*(end.mean(0) for end in self.ends)),
         )
 

@@ -71,6 +71,8 @@ class Weighting:
             distances = Distances(*map(shaped, default._distances(columns, limits)))
         covered_sum = _weighted_sum(self.log_probs.exp(), columns)
         bounds = certain_bounds(covered_sum, self.unsampled_mass(), holds_whole_support(self.sample), limits)
+        if self.sample.settings.get("strategy") == "systematic_beam" and self.target is None:
+            distances = Distances(*map(shaped, self._as_one_draw(columns, limits)))
         return Estimate(
             value=shaped(value),
             stderr=stderr,
@@ -111,8 +113,7 @@ class Weighting:
     def _distances(self, values: Tensor, limits: Range) -> Distances:
         """Each `[B, D, 2]`, for `values` `[B, k, D]`. Target mass out of reach only adds to the truth."""
         assert self.thresholds is not None
-        margins = torch.stack([values - limits.low[..., None], limits.high[..., None] - values], -1)
-        margins = margins.nan_to_num(posinf=0).clamp(min=0)
+        margins = _margins(values, limits)
         surpluses = (self.log_units + self.surpluses.log()).exp()
         value = _weighted_sum(surpluses, margins)
         variance = self._variance(self.thresholds, margins.flatten(2)).view_as(value)
@@ -122,6 +123,15 @@ class Weighting:
             _weighted_sum(surpluses * each, margins.square()) for each in (surpluses, self.log_weights.exp())
         )
         return Distances(value, variance, draws, (kept / whole).nan_to_num(1).clamp(min=1e-6))
+
+    def _as_one_draw(self, values: Tensor, limits: Range) -> Distances:
+        """The rows of a systematic step share one random number, and so can all err alike."""
+        weights, margins = self.log_weights.exp(), _margins(values, limits)
+        surpluses = (weights - self.log_probs.exp()).clamp(min=0)
+        value = _weighted_sum(surpluses, margins)
+        uncertain = _weighted_sum(weights * (surpluses > 1e-9 * weights), margins)
+        missable = (value / uncertain).nan_to_num(1).clamp(1e-6, 1)
+        return Distances(value, torch.zeros_like(value), missable, missable)
 
     def unsampled_mass(self) -> Tensor:
         """`[B]`, under the target if there is one."""
@@ -181,6 +191,12 @@ def _own_log_weights(sample: Sample, method: Method | None) -> Tensor:
     log_shares = (sample.log_weights + excess.log()).masked_fill(~sample.valid, -math.inf).log_softmax(1)
     mass = _mass_left_by(sample.log_probs).masked_fill(holds_whole_support(sample), 0)
     return sample.log_probs.logaddexp(mass.log()[:, None] + log_shares)
+
+
+def _margins(values: Tensor, limits: Range) -> Tensor:
+    """`[B, k, D, 2]`: how far each value lies from each end of its range, and 0 from an infinite one."""
+    margins = torch.stack([values - limits.low[..., None], limits.high[..., None] - values], -1)
+    return margins.nan_to_num(posinf=0).clamp(min=0)
 
 
 def _mass_left_by(log_probs: Tensor) -> Tensor:

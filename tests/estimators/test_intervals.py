@@ -13,11 +13,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta, hypergeom
-from toy_samples import coverage, expectation, sample_of, toy_samples
-from toys import EOS, markov_law, random_logits
+from toy_samples import coverage, expectation, sample_of, toy_samples, values_of
+from toys import EOS, markov_law, markov_model, random_logits
 
 from sbs_decode import Estimate
+from sbs_decode.core.noise import root_keys
+from sbs_decode.core.sequence_model import SequenceModelEngine
 from sbs_decode.estimators.intervals import Distances, Range, _beta_quantile
+from sbs_decode.strategies.design_beams import systematic_beam_search
 
 SIZES = [2, 3, 5, 10, 20]
 REPEATS = 1500
@@ -70,7 +73,7 @@ def means_of(estimate, count):
     return replace(
         estimate,
         value=regroup(estimate.value),
-        stderr=regroup(estimate.stderr),
+        stderr=None if estimate.stderr is None else regroup(estimate.stderr),
         bounds=Range(*map(regroup, estimate.bounds)),
         distances=Distances(*map(regroup, estimate.distances)),
     ).mean()
@@ -258,3 +261,39 @@ def test_an_estimate_prints_its_interval_and_stays_short():
     )
     assert "distances" not in repr(mean)
     assert len(repr(estimate)) < 600
+
+
+def systematic_samples(logits, length, k):
+    return systematic_beam_search(SequenceModelEngine(markov_model(logits, length)), root_keys(0, 1, 1500), k)
+
+
+def assert_covers_alone_and_in_means(estimate, truth):
+    assert estimate.stderr is None
+    for each in (estimate, *(means_of(estimate, count) for count in (2, 5, 15))):
+        assert coverage(each.interval, truth) >= 0.9
+
+
+@pytest.mark.parametrize("k", [2, 20])
+@pytest.mark.parametrize("model", LOGITS)
+def test_the_systematic_beam_covers_in_one_step(model, k):
+    estimate = estimate_on(systematic_samples(LOGITS[model].double()[None], 1, k))
+    assert_covers_alone_and_in_means(estimate, log_probs(model).exp() @ FUNCTIONS)
+
+
+@pytest.mark.parametrize("k", [3, 10])
+def test_the_systematic_beam_covers_on_sequences(k):
+    logits = random_logits(4)
+    samples, law = systematic_samples(logits, 6, k), markov_law(logits, 6)
+    for function in (lambda s: len(s) / 6, lambda s: s[0] == 2, lambda s: s[-1] == 3):
+        estimate = samples.estimate(values_of(function, samples), bounds=(0, 1))
+        assert_covers_alone_and_in_means(estimate, expectation(function, law))
+        mean = estimate.mean()
+        assert 0.9 < (mean.interval.high - mean.interval.low) / (3.92 * mean.stderr) < 1.4
+
+
+def test_the_systematic_beam_covers_where_all_rows_toss_the_same_coin():
+    samples = systematic_samples(torch.tensor([0, 0, 1.0, 1.0]).log().expand(5, 4), 6, 8)
+    estimate = samples.estimate(samples.tokens[..., -1] == 3)
+    assert set(estimate.value.round(decimals=6).tolist()) == {0, 1}
+    assert_covers_alone_and_in_means(estimate, 0.5)
+    assert means_of(estimate, 15).stderr.square().mean().item() == pytest.approx(0.25 / 15, rel=0.05)

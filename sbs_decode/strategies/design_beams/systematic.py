@@ -3,6 +3,8 @@
 Each step includes a candidate of weight w with probability min(1, c·w), and divides w by that.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -31,4 +33,4 @@ class SystematicPolicy(DesignPolicy):
 
 def systematic_beam_search(engine: Engine, keys: Tensor, k: int) -> Samples:
     """Draw k distinct sequences for each input, in prefix order, with unbiased weights that sum to 1."""
-    return SystematicPolicy.run(engine, keys, k)
+    return replace(SystematicPolicy.run(engine, keys, k), settings={"strategy": "systematic_beam"})
