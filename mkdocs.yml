@@ -46,6 +46,7 @@ nav:
       - Intervals and error: results/estimators.md
       - results/beams.md
       - Control variates: results/variates.md
+      - Translation quality: results/translations.md
       - results/grpo.md
       - results/distinct.md
       - results/vllm.md
