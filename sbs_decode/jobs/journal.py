@@ -33,7 +33,7 @@ def parse(text: bytes, origin: str, *required: str) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise _foreign(origin) from None
     if version != FORMAT_VERSION:
-        raise InputError(f"{origin} has format version {version}, and this release reads {FORMAT_VERSION}")
+        raise InputError(f"{origin} has format version {version!r}, and this release reads {FORMAT_VERSION}")
     if not fields.keys() >= set(required):
         raise _foreign(origin)
     return fields
