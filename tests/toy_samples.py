@@ -33,8 +33,8 @@ def values_of(function, samples):
     return torch.tensor(rows, dtype=torch.float64)
 
 
-def expectation(function, law):
-    return sum(math.exp(log_prob) * function(sequence) for sequence, log_prob in law.items())
+def expectation(function, distribution):
+    return sum(math.exp(log_prob) * function(sequence) for sequence, log_prob in distribution.items())
 
 
 def z_scores(estimates, truth):

@@ -34,14 +34,14 @@ def enumerate_sequences(next_log_probs, max_length, prefix=(), log_prob=0.0):
     """{tokens: log p} for all sequences, given a function from a prefix to its next log-probabilities."""
     if len(prefix) == max_length or prefix[-1:] == (EOS,):
         return {prefix: log_prob}
-    law = {}
+    distribution = {}
     for token, step in enumerate(next_log_probs(prefix).tolist()):
         if step > -math.inf:
-            law |= enumerate_sequences(next_log_probs, max_length, (*prefix, token), log_prob + step)
-    return law
+            distribution |= enumerate_sequences(next_log_probs, max_length, (*prefix, token), log_prob + step)
+    return distribution
 
 
-def markov_law(logits, max_length, temperature=1.0):
+def markov_distribution(logits, max_length, temperature=1.0):
     table = (logits.double() / temperature).log_softmax(-1)
     return enumerate_sequences(lambda prefix: table[prefix[-1] if prefix else -1], max_length)
 
@@ -87,7 +87,7 @@ def plain_logits(model, prompt, tokens):
     return model(input_ids=row([*prompt, *tokens]), use_cache=False).logits[0, len(prompt) - 1 :].double()
 
 
-def model_law(model, prompt, max_length, temperature=1.0):
+def model_distribution(model, prompt, max_length, temperature=1.0):
     return enumerate_sequences(
         lambda prefix: (plain_logits(model, prompt, prefix)[-1] / temperature).log_softmax(-1), max_length
     )
@@ -109,9 +109,9 @@ def assert_rescores(model, prompts, samples, temperature=1.0, tolerance=1e-4):
             assert abs(log_prob - expected) < tolerance, f"{tokens}: {log_prob} against {expected}"
 
 
-def ordered_pair_law(law):
+def ordered_pair_distribution(distribution):
     """The probability of each first and second draw without replacement."""
-    p = {sequence: math.exp(log_prob) for sequence, log_prob in law.items()}
+    p = {sequence: math.exp(log_prob) for sequence, log_prob in distribution.items()}
     return {(a, b): p[a] * p[b] / (1 - p[a]) for a in p for b in p if a != b}
 
 

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 from tiny_commands import ids, tiny_tokenizer
-from toys import model_law, tiny_llama
+from toys import model_distribution, tiny_llama
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 
@@ -30,7 +30,7 @@ def test_an_adapter_folder_gives_the_adapted_distribution(run, saved_models, tmp
     status, [record], err = run(tmp_path, "a b", "-k", 50, "--max-new-tokens", 2, "--distinct", "tokens")
     assert (status, err) == (0, "")
     found = {tuple(each["tokens"]): each["log_prob"] for each in record["samples"]}
-    assert found == pytest.approx(model_law(merged, ids("a b"), 2), abs=1e-4)
+    assert found == pytest.approx(model_distribution(merged, ids("a b"), 2), abs=1e-4)
     assert any("d" in each["text"] for each in record["samples"]) == adds_token
     assert record["model_revision"].endswith(" on " + run(name, "a", "-k", 1)[1][0]["model_revision"])
 

@@ -5,7 +5,7 @@ import pytest
 import sacrebleu
 from tiny_commands import ids, tiny_tokenizer
 from toy_samples import expectation
-from toys import EOS, model_law, tiny_t5
+from toys import EOS, model_distribution, tiny_t5
 
 from sbs_decode.cli import main
 
@@ -42,18 +42,19 @@ def records(result):
 
 
 def enumerated(source, references):
-    law, tokenizer = model_law(tiny_t5(), ids(source), 2, temperature=1.5), tiny_tokenizer()
+    distribution, tokenizer = model_distribution(tiny_t5(), ids(source), 2, temperature=1.5), tiny_tokenizer()
 
     def expected(metric):
         return expectation(
-            lambda tokens: metric(tokenizer.decode(tokens, skip_special_tokens=True), references).score, law
+            lambda tokens: metric(tokenizer.decode(tokens, skip_special_tokens=True), references).score,
+            distribution,
         )
 
     return {
         "bleu": expected(sacrebleu.sentence_bleu),
         "chrf": expected(sacrebleu.sentence_chrf),
-        "entropy": -expectation(law.get, law),
-        "truncated": expectation(lambda tokens: tokens[-1] != EOS, law),
+        "entropy": -expectation(distribution.get, distribution),
+        "truncated": expectation(lambda tokens: tokens[-1] != EOS, distribution),
     }
 
 

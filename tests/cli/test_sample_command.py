@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from tiny_commands import LINES, WORDS, draws, ids, tiny_tokenizer
-from toys import assert_follows, model_law, ordered_pair_law, tiny_llama
+from toys import assert_follows, model_distribution, ordered_pair_distribution, tiny_llama
 
 from sbs_decode.cli import sample
 from sbs_decode.cli.formats import Format
@@ -23,16 +23,16 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize("name", ["t5", "llama"])
-def test_records_hold_each_lines_own_law_in_input_order(run, tiny_models, name):
+def test_records_hold_each_lines_own_distribution_in_input_order(run, tiny_models, name):
     options = ["-k", 30, "--max-new-tokens", 2, "--temperature", 0.7, "--prefix", "c ", "--batch-size", 4]
     status, records, err = run(name, "--file", "lines.txt", "--distinct", "tokens", *options)
     assert (status, err) == (0, "")
     assert [(record["line"], record["input"]) for record in records] == list(enumerate(LINES, 1))
     assert records.pop(2)["samples"] == []
     for record in records:
-        law = model_law(tiny_models[name], ids("c " + record["input"]), 2, temperature=0.7)
+        distribution = model_distribution(tiny_models[name], ids("c " + record["input"]), 2, temperature=0.7)
         found = {tuple(each["tokens"]): each["log_prob"] for each in record["samples"]}
-        assert found == pytest.approx(law, abs=1e-4)
+        assert found == pytest.approx(distribution, abs=1e-4)
         assert record["threshold"] is record["log_unsampled_mass"] is None
         for each in record["samples"]:
             assert each["text"].split() == [WORDS[token] for token in each["tokens"] if token > 1]
@@ -44,8 +44,8 @@ def test_equal_lines_get_independent_samples_without_replacement(run, tiny_model
     _, records, _ = run(
         "llama", *["a b"] * 1500, "-k", 2, "--max-new-tokens", 2, "--seed", 0, "--distinct", "tokens"
     )
-    law = ordered_pair_law(model_law(tiny_models["llama"], ids("a b"), 2))
-    assert_follows([tuple(pair) for pair in draws(records)], law)
+    distribution = ordered_pair_distribution(model_distribution(tiny_models["llama"], ids("a b"), 2))
+    assert_follows([tuple(pair) for pair in draws(records)], distribution)
 
 
 @pytest.mark.parametrize("name", ["t5", "llama"])

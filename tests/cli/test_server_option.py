@@ -25,9 +25,9 @@ def test_sample_gives_the_models_probabilities(run, served, tiny_checkpoint, tmp
     model, tokenizer, _ = tiny_checkpoint
     settings = {"max_new_tokens": 3, "temperature": 0.5, "stop_strings": "c", "tokenizer": tokenizer}
     everything = sbs_decode.sample(model, **tokenizer("ab", return_tensors="pt"), k=150, **settings)
-    law = {tuple(row["tokens"]): row["log_prob"] for row in everything.records()}
+    distribution = {tuple(row["tokens"]): row["log_prob"] for row in everything.records()}
     for row in records[3]["samples"]:
-        assert row["log_prob"] == pytest.approx(law[tuple(row["tokens"])], abs=1e-4)
+        assert row["log_prob"] == pytest.approx(distribution[tuple(row["tokens"])], abs=1e-4)
 
 
 def test_evaluate_estimates_the_entropy_too(command, served, tmp_path):

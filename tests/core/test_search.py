@@ -13,9 +13,9 @@ from toys import (
     SIGNIFICANCE,
     assert_follows,
     drawn,
-    markov_law,
+    markov_distribution,
     markov_model,
-    ordered_pair_law,
+    ordered_pair_distribution,
     random_logits,
 )
 
@@ -27,16 +27,16 @@ from sbs_decode.core.vocabulary import NextTokens
 # Seven tokens make blocks of 3, 3 and 1.
 LOGITS = random_logits(7, scale=1.5)
 MODEL = markov_model(LOGITS, max_length=3)
-LAW = markov_law(LOGITS, max_length=3)
-PROBABILITIES = {sequence: math.exp(log_prob) for sequence, log_prob in LAW.items()}
+DISTRIBUTION = markov_distribution(LOGITS, max_length=3)
+PROBABILITIES = {sequence: math.exp(log_prob) for sequence, log_prob in DISTRIBUTION.items()}
 
 
 @pytest.mark.parametrize(("k", "temperature"), [(2, 1.0), (2, 0.4), (5, 1.0)])
 def test_ordered_pairs_follow_sampling_without_replacement(k, temperature):
     draw = stochastic_beam_search(replace(MODEL, temperature=temperature), k, seed=0, repeats=30_000)
-    law = markov_law(LOGITS, 3, temperature)
-    assert {len(sequence) for sequence in law} == {1, 2, 3}
-    assert_follows([tuple(row[:2]) for row in drawn(draw)], ordered_pair_law(law))
+    distribution = markov_distribution(LOGITS, 3, temperature)
+    assert {len(sequence) for sequence in distribution} == {1, 2, 3}
+    assert_follows([tuple(row[:2]) for row in drawn(draw)], ordered_pair_distribution(distribution))
 
 
 def test_k_of_one_is_ancestral_sampling():
@@ -44,7 +44,7 @@ def test_k_of_one_is_ancestral_sampling():
     assert_follows([row[0] for row in drawn(draw)], PROBABILITIES)
 
 
-def test_the_threshold_has_its_law():
+def test_the_threshold_has_its_distribution():
     """Given the draws, exp(-κ) exceeds exp(-G_k) by an exponential wait at the unsampled mass's rate."""
     draw = stochastic_beam_search(MODEL, 3, seed=2, repeats=20_000)
     wait = ((-draw.threshold).exp() - (-draw.gumbels[:, -1]).exp()) * draw.log_unsampled_mass.exp()
@@ -82,23 +82,23 @@ def test_the_beam_finds_the_k_largest_gumbels(vocab_size, max_length, k, tempera
         logits, max_length, temperature, Nodes(*(field[0] for field in Nodes.roots(root_keys(seed, 1), 1)))
     )
     ranked = sorted(gumbels, key=gumbels.get, reverse=True)
-    law = markov_law(logits, max_length, temperature)
+    distribution = markov_distribution(logits, max_length, temperature)
 
     draw = stochastic_beam_search(markov_model(logits, max_length, temperature=temperature), k, seed)
     assert drawn(draw) == [ranked[:k]]
-    assert draw.valid.sum() == min(k, len(law))
-    assert draw.log_probs[draw.valid].tolist() == pytest.approx([law[each] for each in ranked[:k]])
+    assert draw.valid.sum() == min(k, len(distribution))
+    assert draw.log_probs[draw.valid].tolist() == pytest.approx([distribution[each] for each in ranked[:k]])
     assert draw.token_log_probs.sum(-1)[draw.valid].tolist() == pytest.approx(draw.log_probs[draw.valid])
     assert draw.truncated[draw.valid].tolist() == [each[-1] != 1 for each in ranked[:k]]
-    assert draw.threshold.item() == pytest.approx(gumbels[ranked[k]] if k < len(law) else -math.inf)
-    unsampled = torch.tensor([law[each] for each in ranked[k:]], dtype=torch.float64).logsumexp(0)
+    assert draw.threshold.item() == pytest.approx(gumbels[ranked[k]] if k < len(distribution) else -math.inf)
+    unsampled = torch.tensor([distribution[each] for each in ranked[k:]], dtype=torch.float64).logsumexp(0)
     assert draw.log_unsampled_mass.item() == pytest.approx(unsampled.item(), abs=1e-9)
 
 
 def test_k_above_the_support_returns_the_support_and_fillers():
-    draw = stochastic_beam_search(MODEL, len(LAW) + 3, seed=0)
-    assert sorted(drawn(draw)[0]) == sorted(LAW)
-    assert draw.valid[0].tolist() == [True] * len(LAW) + [False] * 3
+    draw = stochastic_beam_search(MODEL, len(DISTRIBUTION) + 3, seed=0)
+    assert sorted(drawn(draw)[0]) == sorted(DISTRIBUTION)
+    assert draw.valid[0].tolist() == [True] * len(DISTRIBUTION) + [False] * 3
     assert draw.lengths[0, -3:].tolist() == [0, 0, 0]
     assert draw.threshold == draw.log_unsampled_mass == -math.inf
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from design_laws import TILLE, assert_near, enumerate_law, seeded
+from design_distributions import TILLE, assert_near, enumerate_distribution, seeded
 
 from sbs_decode import designs
 from sbs_decode.designs import horvitz_thompson, horvitz_thompson_variance
@@ -16,7 +16,7 @@ VALUES = [2.0, -1.0, 4.0, 3.0, 9.0, 5.0]
     "kind", [designs.ConditionalPoisson, designs.GumbelTopK, designs.Pareto, designs.Sampford]
 )
 def test_total_and_variance_are_unbiased(kind):
-    design, (samples, chances) = kind(TILLE), enumerate_law(kind, TILLE)
+    design, (samples, chances) = kind(TILLE), enumerate_distribution(kind, TILLE)
     totals = horvitz_thompson(design, samples, VALUES)
     assert_near(chances @ totals, sum(VALUES), 1e-10)
     variance = chances @ (totals - sum(VALUES)) ** 2

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from design_laws import TILLE, assert_frequencies, assert_near, enumerate_law, seeded
+from design_distributions import TILLE, assert_frequencies, assert_near, enumerate_distribution, seeded
 from scipy import integrate, stats
 
 from sbs_decode.designs import (
@@ -44,8 +44,8 @@ def test_a_large_sorted_population_is_fitted_and_drawn(kind):
     assert_frequencies(design.sample([2_000], seeded()).mean(0), p, 2_000)
 
 
-def test_large_conditional_poisson_equals_the_hypergeometric_law():
-    # With two distinct odds, the count in the first group has Fisher's noncentral hypergeometric law.
+def test_large_conditional_poisson_equals_the_hypergeometric_distribution():
+    # With two distinct odds, the first group's count has Fisher's noncentral hypergeometric distribution.
     design = ConditionalPoisson.from_logits([math.log(3)] * 600 + [0] * 900, 500)
     count = stats.nchypergeom_fisher(1_500, 600, 500, 3)
     assert_near(design.marginals[:600], count.mean() / 600, 1e-10)
@@ -90,7 +90,10 @@ def test_logits_far_apart_decide_all_but_the_boundary(kind):
 
 def test_conditional_poisson_log_probabilities_survive_underflow():
     logits = torch.tensor([0, -1_500, -1_501, -4_000, -4_002, -INF], dtype=torch.float64)
-    design, (vectors, _) = ConditionalPoisson.from_logits(logits, 3), enumerate_law(ConditionalPoisson, TILLE)
+    design, (vectors, _) = (
+        ConditionalPoisson.from_logits(logits, 3),
+        enumerate_distribution(ConditionalPoisson, TILLE),
+    )
     log_probs = logits.where(vectors.bool(), 0).sum(-1).log_softmax(0)
     assert_near(design.log_prob(vectors), log_probs, 1e-10)
     assert_near(design.log_marginals, (log_probs[:, None] + vectors.log()).logsumexp(0), 1e-10)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from design_laws import assert_near, seeded
+from design_distributions import assert_near, seeded
 
 from sbs_decode import designs
 from sbs_decode.designs import order

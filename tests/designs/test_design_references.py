@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from design_laws import TILLE, assert_near
+from design_distributions import TILLE, assert_near
 
 from sbs_decode.designs import (
     ConditionalPoisson,

@@ -4,7 +4,15 @@ import math
 
 import pytest
 import torch
-from design_laws import LAWS, TILLE, assert_drawn_from, assert_frequencies, assert_near, enumerate_law, seeded
+from design_distributions import (
+    DISTRIBUTIONS,
+    TILLE,
+    assert_drawn_from,
+    assert_frequencies,
+    assert_near,
+    enumerate_distribution,
+    seeded,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
@@ -23,19 +31,19 @@ WITH_ENTROPY = {designs.ConditionalPoisson, designs.Pivotal, designs.Systematic}
 populations = pytest.mark.parametrize("p", POPULATIONS.values(), ids=POPULATIONS)
 
 
-@pytest.fixture(params=LAWS, ids=lambda kind: kind.__name__, scope="module")
+@pytest.fixture(params=DISTRIBUTIONS, ids=lambda kind: kind.__name__, scope="module")
 def kind(request):
     return request.param
 
 
 @populations
-def test_draws_follow_the_enumerated_law(kind, p):
-    assert_drawn_from(kind(p).sample([30_000], seeded()), *enumerate_law(kind, p))
+def test_draws_follow_the_enumerated_distribution(kind, p):
+    assert_drawn_from(kind(p).sample([30_000], seeded()), *enumerate_distribution(kind, p))
 
 
 @populations
 def test_reported_probabilities_equal_enumeration(kind, p):
-    design, (vectors, chances) = kind(p), enumerate_law(kind, p)
+    design, (vectors, chances) = kind(p), enumerate_distribution(kind, p)
     assert_near(design.marginals, chances @ vectors)
     if kind is not designs.Brewer:
         assert_near(design.joint_marginals, vectors.T * chances @ vectors)
@@ -178,10 +186,10 @@ def test_log_prob_refuses_what_is_not_k_hot(kind, value):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_draws_follow_the_enumerated_law(kind):
+def test_cuda_draws_follow_the_enumerated_distribution(kind):
     design = kind(torch.tensor(TILLE, dtype=torch.float64, device="cuda"))
     samples = design.sample([30_000], torch.Generator("cuda").manual_seed(0))
-    vectors, chances = enumerate_law(kind, TILLE)
+    vectors, chances = enumerate_distribution(kind, TILLE)
     assert samples.is_cuda
     assert_drawn_from(samples.cpu(), vectors, chances)
     assert_near(design.marginals.cpu(), chances @ vectors)

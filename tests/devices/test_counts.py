@@ -29,9 +29,9 @@ MODELS = {
 @contextmanager
 def counted(model_type, monkeypatch, dtype=torch.bfloat16):
     """A model that never ends a sequence, and the machine that it runs on."""
-    options, shipped = MODELS[model_type]
+    options, from_checkpoint = MODELS[model_type]
     model = tiny_model(model_type, **options)
-    model.generation_config.update(**shipped)
+    model.generation_config.update(**from_checkpoint)
     with stand_in.running() as machine:
         model.to("acc:0", dtype)
         never = torch.zeros(model.config.vocab_size).index_fill(0, torch.arange(4), -50).to("acc:0", dtype)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from toy_samples import Words, assert_unbiased, coverage, expectation, toy_samples, values_of
-from toys import markov_law, random_logits
+from toys import markov_distribution, random_logits
 
 from sbs_decode import expected_score
 from sbs_decode.errors import InputError
@@ -25,7 +25,7 @@ def estimates(k, repeats, seeds=(0, 1)):
 
 
 def truth():
-    first, second = (expectation(has_a_two, markov_law(each, 5)) for each in LOGITS)
+    first, second = (expectation(has_a_two, markov_distribution(each, 5)) for each in LOGITS)
     return first - second
 
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from tiny_commands import tiny_tokenizer
 from toy_samples import assert_unbiased, coverage, expectation, toy_samples, values_of
-from toys import EOS, markov_law, padded_batch, random_logits, tiny_llama
+from toys import EOS, markov_distribution, padded_batch, random_logits, tiny_llama
 
 from sbs_decode import sample
 from sbs_decode.errors import InputError
 
 LOGITS, LENGTH = random_logits(4, seed=3), 4
-LAW = markov_law(LOGITS, LENGTH)
+DISTRIBUTION = markov_distribution(LOGITS, LENGTH)
 
 
 def score(tokens):
@@ -24,8 +24,8 @@ def score(tokens):
 @pytest.mark.parametrize("coefficients", [None, 5.0])
 def test_a_known_mean_gives_less_error_and_no_bias(method, coefficients):
     samples = toy_samples(LOGITS, LENGTH, k=3, repeats=4000)
-    values, truth = values_of(score, samples), expectation(score, LAW)
-    control = {"controls": samples.lengths, "control_means": expectation(len, LAW)}
+    values, truth = values_of(score, samples), expectation(score, DISTRIBUTION)
+    control = {"controls": samples.lengths, "control_means": expectation(len, DISTRIBUTION)}
     estimate = samples.estimate(values, method, bounds=(1, 17), coefficients=coefficients, **control)
     assert_unbiased(estimate.value, truth)
     assert coverage(estimate.interval, truth) >= 0.92
@@ -38,9 +38,11 @@ def test_coefficients_from_a_single_other_repeat_leave_no_bias():
     """Fitting on a sample's own rows as well would show most with so few."""
     samples = toy_samples(LOGITS, LENGTH, k=6, repeats=3000)
     samples = replace(samples, inputs_digest=torch.arange(3000) // 2)
-    values = values_of(lambda tokens: math.exp(-LAW[tokens] / 2), samples)
+    values = values_of(lambda tokens: math.exp(-DISTRIBUTION[tokens] / 2), samples)
     estimate = samples.estimate(values, controls=samples.free_controls())
-    assert_unbiased(estimate.value, expectation(lambda tokens: math.exp(-LAW[tokens] / 2), LAW))
+    assert_unbiased(
+        estimate.value, expectation(lambda tokens: math.exp(-DISTRIBUTION[tokens] / 2), DISTRIBUTION)
+    )
 
 
 def test_a_copy_of_a_sample_is_not_another_sample():
@@ -52,7 +54,7 @@ def test_a_copy_of_a_sample_is_not_another_sample():
 
 def test_vectors_fillers_and_collinear_controls():
     samples = toy_samples(LOGITS, LENGTH, k=5, repeats=50).cut([5] * 49 + [3])
-    lengths, mean = values_of(len, samples), expectation(len, LAW)
+    lengths, mean = values_of(len, samples), expectation(len, DISTRIBUTION)
     controls = torch.stack([lengths, 1e6 * lengths, 0 * lengths], -1)
     values = torch.stack([lengths, 3 - 2 * lengths], -1)
     estimate = samples.estimate(values, controls=controls, control_means=[mean, 1e6 * mean, 0])

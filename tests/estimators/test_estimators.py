@@ -14,7 +14,7 @@ from toy_samples import (
     values_of,
     z_scores,
 )
-from toys import EOS, markov_law, random_logits
+from toys import EOS, markov_distribution, random_logits
 
 from sbs_decode import Estimate
 from sbs_decode.errors import InputError
@@ -22,9 +22,9 @@ from sbs_decode.estimators.arguments import note_uncovered
 from sbs_decode.estimators.weights import beam_search_estimate, monte_carlo_estimate
 
 LOGITS = random_logits(4)
-LAW = markov_law(LOGITS, 3)
-TRUTH = expectation(sum, LAW)
-ENTROPY = -expectation(LAW.get, LAW)
+DISTRIBUTION = markov_distribution(LOGITS, 3)
+TRUTH = expectation(sum, DISTRIBUTION)
+ENTROPY = -expectation(DISTRIBUTION.get, DISTRIBUTION)
 UNBIASED = ["unordered_set", "importance"]
 METHODS = [*UNBIASED, "normalized"]
 
@@ -78,7 +78,7 @@ def test_stepwise_entropy_has_under_half_the_squared_error_of_the_papers(many):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("k", [len(LAW), len(LAW) + 3])
+@pytest.mark.parametrize("k", [len(DISTRIBUTION), len(DISTRIBUTION) + 3])
 def test_the_whole_support_gives_the_exact_answer(method, k):
     samples = toy_samples(LOGITS, 3, k)
     for estimate, truth in [
@@ -130,10 +130,10 @@ def test_vectors_are_estimated_entry_by_entry(method):
 @pytest.mark.parametrize("method", UNBIASED)
 def test_reweighting_to_another_temperature_is_unbiased(many, method):
     samples, values = many
-    law = markov_law(LOGITS, 3, temperature=0.7)
-    estimate = samples.estimate(values, method, target=values_of(law.get, samples), bounds=(0, 9))
-    assert_unbiased(estimate.value, expectation(sum, law))
-    assert coverage(estimate.bounds, expectation(sum, law)) == 1
+    distribution = markov_distribution(LOGITS, 3, temperature=0.7)
+    estimate = samples.estimate(values, method, target=values_of(distribution.get, samples), bounds=(0, 9))
+    assert_unbiased(estimate.value, expectation(sum, distribution))
+    assert coverage(estimate.bounds, expectation(sum, distribution)) == 1
 
 
 def test_a_target_that_rescore_found_out_of_reach_is_refused():
@@ -155,7 +155,7 @@ def test_a_target_that_rescore_found_out_of_reach_is_refused():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_target_with_mass_beyond_the_whole_support_is_refused(method):
-    samples = toy_samples(LOGITS, 3, k=len(LAW))
+    samples = toy_samples(LOGITS, 3, k=len(DISTRIBUTION))
     with pytest.raises(InputError, match=r"input 0 .* probability of only 0\.99"):
         samples.weights(method, target=samples.log_probs - 0.01)
     for rounded in (samples.log_probs - 1e-5, samples.log_probs + 0.01, samples.log_probs.bfloat16()):
@@ -165,10 +165,10 @@ def test_a_target_with_mass_beyond_the_whole_support_is_refused(method):
 def test_an_estimate_tells_the_truncated_mass(many):
     samples, values = many
     estimate = samples.estimate(values)
-    truth = expectation(lambda tokens: tokens[-1] != EOS, LAW)
+    truth = expectation(lambda tokens: tokens[-1] != EOS, DISTRIBUTION)
     assert_unbiased(estimate.truncated_mass, truth)
     assert Estimate.cat([estimate, estimate]).mean().truncated_mass.item() == pytest.approx(truth, abs=0.01)
-    assert toy_samples(LOGITS, 3, k=len(LAW)).entropy().truncated_mass.item() == pytest.approx(truth)
+    assert toy_samples(LOGITS, 3, k=len(DISTRIBUTION)).entropy().truncated_mass.item() == pytest.approx(truth)
 
 
 def test_baselines(many):

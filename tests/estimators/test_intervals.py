@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta, hypergeom
 from toy_samples import coverage, expectation, sample_of, toy_samples, values_of
-from toys import EOS, markov_law, markov_model, random_logits
+from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Estimate
 from sbs_decode.core.noise import root_keys
@@ -211,11 +211,11 @@ def test_length_and_entropy_are_covered_and_finite_despite_a_rare_long_branch(sh
 
 @pytest.mark.parametrize("temperature", [0.3, 1.0])
 def test_length_and_entropy_of_a_chain_are_covered(temperature):
-    law = markov_law(random_logits(4), 5, temperature)
+    distribution = markov_distribution(random_logits(4), 5, temperature)
     largest = toy_samples(random_logits(4), 5, SIZES[-1], repeats=500, temperature=temperature)
     for samples in map(largest.head, SIZES):
-        assert coverage(samples.estimate(samples.lengths).interval, expectation(len, law)) > 0.92
-        assert coverage(samples.entropy().interval, -expectation(law.get, law)) > 0.92
+        assert coverage(samples.estimate(samples.lengths).interval, expectation(len, distribution)) > 0.92
+        assert coverage(samples.entropy().interval, -expectation(distribution.get, distribution)) > 0.92
 
 
 @pytest.mark.parametrize("falses", [torch.zeros(1, 2, dtype=bool), np.zeros(2, bool), [[False, np.False_]]])
@@ -283,10 +283,10 @@ def test_the_systematic_beam_covers_in_one_step(model, k):
 @pytest.mark.parametrize("k", [3, 10])
 def test_the_systematic_beam_covers_on_sequences(k):
     logits = random_logits(4)
-    samples, law = systematic_samples(logits, 6, k), markov_law(logits, 6)
+    samples, distribution = systematic_samples(logits, 6, k), markov_distribution(logits, 6)
     for function in (lambda s: len(s) / 6, lambda s: s[0] == 2, lambda s: s[-1] == 3):
         estimate = samples.estimate(values_of(function, samples), bounds=(0, 1))
-        assert_covers_alone_and_in_means(estimate, expectation(function, law))
+        assert_covers_alone_and_in_means(estimate, expectation(function, distribution))
         mean = estimate.mean()
         assert 0.9 < (mean.interval.high - mean.interval.low) / (3.92 * mean.stderr) < 1.4
 

@@ -5,14 +5,14 @@ import pytest
 import sacrebleu
 import torch
 from toy_samples import Words, expectation, text, toy_samples, values_of
-from toys import markov_law, random_logits
+from toys import markov_distribution, random_logits
 
 from sbs_decode import expected_score
 from sbs_decode.errors import InputTypeError, MissingExtraError
 from sbs_decode.estimators.metrics import UnsplitTextError, bleu_tokenizer, sentence_scores
 
 LOGITS = random_logits(4)
-LAW = markov_law(LOGITS, 3)
+DISTRIBUTION = markov_distribution(LOGITS, 3)
 CHINESE = "这座桥将在五月开放。"
 UNSPLIT = [
     CHINESE,
@@ -29,9 +29,9 @@ def test_expected_scores_match_enumeration(metric, references):
     def score(tokens):
         return getattr(sacrebleu, f"sentence_{metric}")(text(tokens), references).score
 
-    samples = toy_samples(LOGITS, 3, k=len(LAW) + 1)
+    samples = toy_samples(LOGITS, 3, k=len(DISTRIBUTION) + 1)
     result = expected_score(samples, samples.texts(Words()), [references], metric)
-    assert result.value.item() == pytest.approx(expectation(score, LAW))
+    assert result.value.item() == pytest.approx(expectation(score, DISTRIBUTION))
     assert result.mean().signature.startswith(f"nrefs:{len(references)}|case:mixed|eff:yes")
 
     samples = toy_samples(LOGITS, 3, k=4, repeats=5)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from toy_samples import assert_unbiased
-from toys import model_law, padded_batch, tiny_llama
+from toys import model_distribution, padded_batch, tiny_llama
 
 import sbs_decode
 from sbs_decode.errors import InputError
@@ -24,8 +24,8 @@ def test_the_conditional_poisson_default_stays_among_the_rows_values():
 
 def test_the_conditional_poisson_default_has_far_less_error_than_its_unbiased_weights():
     samples = draw("conditional_poisson_beam", k=5, repeats=1000, max_new_tokens=3)
-    law = model_law(MODEL, PROMPT, 3)
-    truth = sum(len(tokens) * torch.tensor(log_prob).exp() for tokens, log_prob in law.items())
+    distribution = model_distribution(MODEL, PROMPT, 3)
+    truth = sum(len(tokens) * torch.tensor(log_prob).exp() for tokens, log_prob in distribution.items())
     default, unbiased = (samples.estimate(samples.lengths, method) for method in (None, "importance"))
     assert_unbiased(unbiased.value, truth)
     assert (default.value - truth).square().mean() < (unbiased.value - truth).square().mean() / 5

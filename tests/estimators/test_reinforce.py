@@ -1,10 +1,10 @@
 import pytest
 import torch
 from toy_samples import assert_unbiased, toy_samples, values_of
-from toys import drawn, markov_law, random_logits
+from toys import drawn, markov_distribution, random_logits
 
 LOGITS = random_logits(3)
-SEQUENCES = list(markov_law(LOGITS, 3))
+SEQUENCES = list(markov_distribution(LOGITS, 3))
 
 
 def reward(sequence):

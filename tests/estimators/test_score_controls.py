@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_samples import assert_unbiased, coverage, expectation
-from toys import EOS, markov_law, markov_model, random_logits
+from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Samples, expected_score
 from sbs_decode.core.noise import root_keys
@@ -58,8 +58,8 @@ def score(metric, text, references):
 
 
 def truth(logits, references, metric, temperature=1.0, length=LENGTH):
-    law = markov_law(logits, length, temperature)
-    return expectation(lambda tokens: score(metric, Pieces().decode(tokens), references), law)
+    distribution = markov_distribution(logits, length, temperature)
+    return expectation(lambda tokens: score(metric, Pieces().decode(tokens), references), distribution)
 
 
 def every_set(whole, k):

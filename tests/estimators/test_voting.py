@@ -4,12 +4,12 @@ import pytest
 import sacrebleu
 import torch
 from toy_samples import Words, assert_unbiased, expectation, sample_of, text, toy_samples
-from toys import markov_law, random_logits
+from toys import markov_distribution, random_logits
 
 from sbs_decode import minimum_bayes_risk
 
 LOGITS = random_logits(4)
-LAW = markov_law(LOGITS, 3)
+DISTRIBUTION = markov_distribution(LOGITS, 3)
 
 
 def whole(*probs):
@@ -17,20 +17,25 @@ def whole(*probs):
 
 
 def test_sequences_with_one_text_add_their_weights():
-    samples = toy_samples(LOGITS, 3, k=len(LAW) + 2)
+    samples = toy_samples(LOGITS, 3, k=len(DISTRIBUTION) + 2)
     texts = samples.texts(Words())
-    law = {key: expectation(lambda tokens, key=key: text(tokens) == key, LAW) for key in map(text, LAW)}
-    assert len(law) < len(LAW)
+    distribution = {
+        key: expectation(lambda tokens, key=key: text(tokens) == key, DISTRIBUTION)
+        for key in map(text, DISTRIBUTION)
+    }
+    assert len(distribution) < len(DISTRIBUTION)
     [groups] = samples.group(texts)
-    assert groups == pytest.approx(law)
-    assert list(groups) == sorted(law, key=law.get, reverse=True)
-    assert samples.answer_entropy(texts).item() == pytest.approx(-sum(p * math.log(p) for p in law.values()))
+    assert groups == pytest.approx(distribution)
+    assert list(groups) == sorted(distribution, key=distribution.get, reverse=True)
+    assert samples.answer_entropy(texts).item() == pytest.approx(
+        -sum(p * math.log(p) for p in distribution.values())
+    )
 
 
 def test_group_weights_are_unbiased():
     samples = toy_samples(LOGITS, 3, k=3, repeats=3000)
     shares = torch.tensor([groups.get(3, 0.0) for groups in samples.group(samples.lengths)])
-    assert_unbiased(shares, expectation(lambda tokens: len(tokens) == 3, LAW))
+    assert_unbiased(shares, expectation(lambda tokens: len(tokens) == 3, DISTRIBUTION))
 
 
 @pytest.mark.parametrize(
@@ -81,12 +86,12 @@ def test_keys_must_match_the_rows():
 
 @pytest.mark.parametrize("name", ["chrf", "bleu"])
 def test_minimum_bayes_risk_maximises_the_expected_score(name):
-    samples = toy_samples(LOGITS, 3, k=len(LAW) + 2, temperature=2.0)
-    law, texts = markov_law(LOGITS, 3, temperature=2.0), samples.texts(Words())
+    samples = toy_samples(LOGITS, 3, k=len(DISTRIBUTION) + 2, temperature=2.0)
+    distribution, texts = markov_distribution(LOGITS, 3, temperature=2.0), samples.texts(Words())
 
     def expected(candidate):
         metric = getattr(sacrebleu, f"sentence_{name}")
-        return expectation(lambda tokens: metric(candidate, [text(tokens)]).score, law)
+        return expectation(lambda tokens: metric(candidate, [text(tokens)]).score, distribution)
 
     [decision] = minimum_bayes_risk(samples, texts, name)
     assert decision.text == texts[0][decision.row] == max(set(texts[0]), key=expected)

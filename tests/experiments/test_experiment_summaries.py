@@ -7,7 +7,7 @@ import pytest
 import sacrebleu
 import torch
 from tiny_runs import WORDS, Project, save_model
-from toys import model_law
+from toys import model_distribution
 from transformers import AutoModelForSeq2SeqLM
 
 from sbs_decode.experiments.diversity.measures import Point, measure, ngram_diversity
@@ -128,9 +128,11 @@ def test_the_estimation_table_agrees_with_enumeration(tmp_path, monkeypatch):
 
     case = results[0]
     prompt = [*map(WORDS.index, case["source"].split()), 1]
-    law = model_law(AutoModelForSeq2SeqLM.from_pretrained(project.model), prompt, 3, temperature=0.5)
-    texts = [" ".join(WORDS[token] for token in tokens if token > 2) for tokens in law]
-    log_probs = torch.tensor(list(law.values()))
+    distribution = model_distribution(
+        AutoModelForSeq2SeqLM.from_pretrained(project.model), prompt, 3, temperature=0.5
+    )
+    texts = [" ".join(WORDS[token] for token in tokens if token > 2) for tokens in distribution]
+    log_probs = torch.tensor(list(distribution.values()))
     bleu = torch.tensor([sacrebleu.sentence_bleu(text, [case["reference"]]).score for text in texts])
     truths = {"bleu": float(log_probs.exp() @ bleu), "entropy": float(log_probs.exp() @ -log_probs)}
 

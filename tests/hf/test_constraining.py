@@ -16,7 +16,7 @@ from toys import (
     assert_rescores,
     drawn,
     enumerate_sequences,
-    model_law,
+    model_distribution,
     padded_batch,
     plain_logits,
     tiny_llama,
@@ -61,7 +61,7 @@ def matches(tokens):
     return 0 not in tokens and re.fullmatch(PATTERN, spell(tokens))
 
 
-def masked_law(model, prompt):
+def masked_distribution(model, prompt):
     texts = {first + second + end for first in ("ab", "b") for second in ("", "ab", "b") for end in ("", "a")}
 
     def next_log_probs(prefix):
@@ -78,14 +78,14 @@ def test_the_whole_conditional_distribution_is_found(build):
     samples = sample(model, **inputs, k=60, seed=0, temperature=0.7, grammar=Grammar.regex(PATTERN))
     assert_rescores(model, PROMPTS, samples, 0.7)
     for index, prompt in enumerate(PROMPTS):
-        law = {
+        distribution = {
             tokens: math.exp(each)
-            for tokens, each in model_law(model, prompt, 4, 0.7).items()
+            for tokens, each in model_distribution(model, prompt, 4, 0.7).items()
             if matches(tokens)
         }
-        total = sum(law.values())
+        total = sum(distribution.values())
         weights = dict(zip(drawn(samples)[index], samples.weights()[index].tolist(), strict=False))
-        assert weights == pytest.approx({tokens: p / total for tokens, p in law.items()}, rel=1e-3)
+        assert weights == pytest.approx({tokens: p / total for tokens, p in distribution.items()}, rel=1e-3)
         assert float(samples.acceptance.value[index]) == pytest.approx(total, rel=1e-3)
     again = rescore(model, samples, **inputs | {"tokenizer": None})
     torch.testing.assert_close(again[samples.valid], samples.log_probs[samples.valid], atol=1e-4, rtol=0)
@@ -106,8 +106,10 @@ def test_masking_samples_the_masked_distribution():
     samples = sample(
         model, **inputs, k=1, seed=0, repeats=3000, grammar=Grammar.regex(PATTERN), conditional=False
     )
-    law = {tokens: math.exp(log_prob) for tokens, log_prob in masked_law(model, PROMPTS[0]).items()}
-    assert_follows([rows[0] for rows in drawn(samples)], law)
+    distribution = {
+        tokens: math.exp(log_prob) for tokens, log_prob in masked_distribution(model, PROMPTS[0]).items()
+    }
+    assert_follows([rows[0] for rows in drawn(samples)], distribution)
     assert samples.acceptance is None
 
 
@@ -173,9 +175,9 @@ def test_a_catalogue_can_be_conditioned_on(build):
     for prompt, items, rows, weights in zip(
         PROMPTS, catalogues, drawn(samples), samples.weights(), strict=True
     ):
-        law = model_law(model, prompt, 4)
+        distribution = model_distribution(model, prompt, 4)
         assert sorted(rows) == items
-        expected = torch.tensor([law[item] for item in rows]).softmax(0)
+        expected = torch.tensor([distribution[item] for item in rows]).softmax(0)
         assert weights[: len(rows)].tolist() == pytest.approx(expected.tolist(), rel=1e-3)
     for given in (inputs, padded_batch(model, PROMPTS)):
         again = rescore(model, samples, **given)

@@ -1,4 +1,4 @@
-"""`sample`, `generate` and the logits processor draw from one law, the one that was asked for."""
+"""`sample`, `generate` and the logits processor draw from one distribution, the one that was asked for."""
 
 import math
 
@@ -11,8 +11,8 @@ from toys import (
     assert_rescores,
     drawn,
     enumerate_sequences,
-    model_law,
-    ordered_pair_law,
+    model_distribution,
+    ordered_pair_distribution,
     padded_batch,
     plain_logits,
     tiny_llama,
@@ -57,8 +57,8 @@ def generated(model, inputs, sequences, k):
 def test_ordered_pairs_follow_sampling_without_replacement(model, entry_point):
     inputs = padded_batch(model, PROMPTS[:1] * 8000)
     sequences = entry_point(model, inputs, 2, seed=0, temperature=1.5, max_new_tokens=3)
-    law = model_law(model, PROMPTS[0], 3, temperature=1.5)
-    assert_follows(generated(model, inputs, sequences, 2), ordered_pair_law(law))
+    distribution = model_distribution(model, PROMPTS[0], 3, temperature=1.5)
+    assert_follows(generated(model, inputs, sequences, 2), ordered_pair_distribution(distribution))
 
 
 @pytest.mark.parametrize("k", [1, 2, 7, 30])
@@ -74,9 +74,9 @@ def test_entry_points_agree_on_a_seed(model, k):
 @pytest.mark.filterwarnings("ignore:some inputs have fewer")
 @pytest.mark.parametrize("entry_point", [through_sample, through_generate, through_processor])
 def test_k_above_the_support_returns_the_whole_support_first(model, entry_point):
-    inputs, law = padded_batch(model, PROMPTS[:1]), model_law(model, PROMPTS[0], 2)
+    inputs, distribution = padded_batch(model, PROMPTS[:1]), model_distribution(model, PROMPTS[0], 2)
     sequences = entry_point(model, inputs, 25, seed=0, temperature=1.0, max_new_tokens=2)
-    assert sorted(generated(model, inputs, sequences, 25)[0][: len(law)]) == sorted(law)
+    assert sorted(generated(model, inputs, sequences, 25)[0][: len(distribution)]) == sorted(distribution)
 
 
 def test_a_smaller_sample_is_the_head_of_a_larger_one(model):
@@ -155,14 +155,14 @@ def test_stopping_criteria_end_sequences_early(model):
         stopped = torch.eye(5)[EOS].log()
         return stopped if prefix[-1:] == (3,) else plain_logits(model, PROMPTS[0], prefix)[-1].log_softmax(-1)
 
-    law = {
+    distribution = {
         tokens[:-1] if tokens[-2:] == (3, EOS) else tokens: log_prob
         for tokens, log_prob in enumerate_sequences(next_log_probs, 3).items()
     }
     inputs = padded_batch(model, PROMPTS[:1])
     support = sample(model, **inputs, k=100, max_new_tokens=3, stopping_criteria=[after_token_three])
     assert dict(zip(drawn(support)[0], support.log_probs[0].tolist(), strict=False)) == pytest.approx(
-        law, abs=1e-4
+        distribution, abs=1e-4
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from toy_samples import assert_unbiased, expectation, values_of
-from toys import EOS, drawn, model_law, padded_batch, tiny_llama, tiny_t5
+from toys import EOS, drawn, model_distribution, padded_batch, tiny_llama, tiny_t5
 
 from sbs_decode import extend, rescore, sample
 from sbs_decode.errors import ChangedModelError, InputError
@@ -78,7 +78,7 @@ def test_the_policy_gradient_equals_a_finite_difference_of_the_enumerated_reward
     def reward_after(distance):
         for each, step in zip(model.parameters(), directions, strict=True):
             each.data += distance * step
-        return sum(expectation(sum, model_law(model, prompt, 2, 0.8)) for prompt in PROMPTS)
+        return sum(expectation(sum, model_distribution(model, prompt, 2, 0.8)) for prompt in PROMPTS)
 
     assert slope.item() == pytest.approx((reward_after(2e-4) - reward_after(-4e-4)) / 4e-4, rel=0.01)
 
@@ -91,9 +91,11 @@ def test_reweighting_to_a_second_model_and_temperature_is_unbiased(build):
     with torch.no_grad():
         target = rescore(other, samples, **inputs, temperature=1.5)
     assert not target.requires_grad
-    law = model_law(other, PROMPTS[0], 2, 1.5)
-    torch.testing.assert_close(target, values_of(law.get, samples), rtol=0, atol=1e-4)
-    assert_unbiased(samples.estimate(values_of(sum, samples), target=target).value, expectation(sum, law))
+    distribution = model_distribution(other, PROMPTS[0], 2, 1.5)
+    torch.testing.assert_close(target, values_of(distribution.get, samples), rtol=0, atol=1e-4)
+    assert_unbiased(
+        samples.estimate(values_of(sum, samples), target=target).value, expectation(sum, distribution)
+    )
 
 
 def test_a_narrower_target_rules_sequences_out():

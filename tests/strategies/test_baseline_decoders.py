@@ -10,7 +10,7 @@ from toys import (
     EOS,
     assert_follows,
     drawn,
-    markov_law,
+    markov_distribution,
     markov_model,
     padded_batch,
     random_logits,
@@ -92,7 +92,7 @@ def test_diverse_beam_search_equals_the_plain_algorithm(logits, k, penalty):
 def test_sampling_draws_independently_at_its_temperature():
     logits = random_logits(3)
     draw = decode_chain(markov_model(logits, 3, batch_size=4000), [Decoder("sampling", 2, 0.6)], 0)
-    p = {tokens: math.exp(log_prob) for tokens, log_prob in markov_law(logits, 3, 0.6).items()}
+    p = {tokens: math.exp(log_prob) for tokens, log_prob in markov_distribution(logits, 3, 0.6).items()}
     assert_follows([tuple(pair) for pair in drawn(draw)], {(a, b): p[a] * p[b] for a in p for b in p})
 
 

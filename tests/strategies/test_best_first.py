@@ -9,7 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_samples import assert_unbiased, coverage, values_of
-from toys import EOS, assert_follows, drawn, markov_law, markov_model, ordered_pair_law, random_logits
+from toys import (
+    EOS,
+    assert_follows,
+    drawn,
+    markov_distribution,
+    markov_model,
+    ordered_pair_distribution,
+    random_logits,
+)
 
 from sbs_decode import stochastic_beam_search
 from sbs_decode.core.noise import root_keys
@@ -26,8 +34,10 @@ def is_valid(tokens):
     return 0 in tokens and tokens[-1] != 2 and (3, 3) not in pairwise(tokens)
 
 
-LAW = {tokens: log_prob for tokens, log_prob in markov_law(LOGITS, LENGTH).items() if is_valid(tokens)}
-TOTAL = sum(map(math.exp, LAW.values()))
+DISTRIBUTION = {
+    tokens: log_prob for tokens, log_prob in markov_distribution(LOGITS, LENGTH).items() if is_valid(tokens)
+}
+TOTAL = sum(map(math.exp, DISTRIBUTION.values()))
 
 
 class Rules:
@@ -68,13 +78,13 @@ def condition(k, repeats=1, seed=0, model=None, rules=None, budget=None, **optio
 @pytest.mark.slow
 @pytest.mark.parametrize(("distinct_by", "key"), [("tokens", tuple), ("text", spell)])
 def test_ordered_pairs_follow_the_conditional_distribution(distinct_by, key):
-    law = defaultdict(float)
-    for tokens, log_prob in LAW.items():
-        law[key(tokens)] += math.exp(log_prob) / TOTAL
+    distribution = defaultdict(float)
+    for tokens, log_prob in DISTRIBUTION.items():
+        distribution[key(tokens)] += math.exp(log_prob) / TOTAL
     samples = condition(2, 3000, distinct_by=distinct_by)
     pairs = [tuple(map(key, rows)) for rows in drawn(samples)]
-    assert_follows(pairs, ordered_pair_law({name: math.log(p) for name, p in law.items()}))
-    assert_follows([first for first, _ in pairs], law)
+    assert_follows(pairs, ordered_pair_distribution({name: math.log(p) for name, p in distribution.items()}))
+    assert_follows([first for first, _ in pairs], distribution)
 
 
 @pytest.mark.slow
@@ -84,7 +94,7 @@ def test_unnormalised_weights_are_unbiased_and_intervals_hold(options):
     assert samples.capped.any() == ("max_draws" in options)
     acceptance, draws = samples.acceptance, samples.draws
     estimate = draws.estimate(values_of(zeros, draws), bounds=(1, 4))
-    truth = sum(math.exp(log_prob) * zeros(tokens) for tokens, log_prob in LAW.items())
+    truth = sum(math.exp(log_prob) * zeros(tokens) for tokens, log_prob in DISTRIBUTION.items())
     assert_unbiased(acceptance.value, TOTAL)
     assert_unbiased(acceptance.value * estimate.value, truth)
     assert coverage(acceptance.interval, TOTAL) > 0.93
@@ -118,8 +128,8 @@ def test_rounds_that_end_early_hand_over_only_final_sequences():
 
 
 def test_the_whole_support_gives_exact_probabilities():
-    samples = condition(len(LAW) + 1)
-    expected = [math.exp(LAW[tokens]) / TOTAL for tokens in drawn(samples)[0]]
+    samples = condition(len(DISTRIBUTION) + 1)
+    expected = [math.exp(DISTRIBUTION[tokens]) / TOTAL for tokens in drawn(samples)[0]]
     assert samples.weights()[0].tolist() == pytest.approx([*expected, 0])
     assert [float(end) for end in samples.acceptance.interval] == pytest.approx([TOTAL] * 2)
     assert not samples.capped
@@ -129,8 +139,8 @@ def test_the_whole_support_gives_exact_probabilities():
 
 def test_the_search_for_a_key_that_does_not_exist_ends_early_with_little_bias():
     samples = condition(2, 100, distinct_by=lambda text: text.count("a") > 1)
-    truth = sum(math.exp(log_prob) * (zeros(tokens) > 1) for tokens, log_prob in LAW.items()) / TOTAL
-    assert samples.draws.valid.sum(1).max() < len(LAW)
+    truth = sum(math.exp(log_prob) * (zeros(tokens) > 1) for tokens, log_prob in DISTRIBUTION.items()) / TOTAL
+    assert samples.draws.valid.sum(1).max() < len(DISTRIBUTION)
     assert (samples.acceptance.value.mean() / TOTAL - 1).abs() < 0.002
     assert (samples.estimate(values_of(zeros, samples) > 1).value.mean() - truth).abs() < 0.002
 

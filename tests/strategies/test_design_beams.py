@@ -16,9 +16,9 @@ from toys import (
     assert_follows,
     assert_rescores,
     drawn,
-    markov_law,
+    markov_distribution,
     markov_model,
-    model_law,
+    model_distribution,
     padded_batch,
     random_logits,
     tiny_llama,
@@ -75,16 +75,18 @@ def plain_runs(strategy, table, k, steps, beam=(((), 0.0, 0.0),), chance=1.0):
     ]
 
 
-def assert_unbiased(samples, law):
+def assert_unbiased(samples, distribution):
     """The mean weight of each likely sequence, and of the others together, is its probability."""
-    likely = {tokens: i for i, tokens in enumerate(t for t in law if law[t] > math.log(0.01))}
+    likely = {
+        tokens: i for i, tokens in enumerate(t for t in distribution if distribution[t] > math.log(0.01))
+    }
     k = samples.valid.shape[1]
     cells = [
         [likely.get(tokens, len(likely)) for tokens in row] + [0] * (k - len(row)) for row in drawn(samples)
     ]
     weights = torch.zeros(len(cells), len(likely) + 1, dtype=torch.float64)
     weights.scatter_add_(1, torch.tensor(cells), samples.log_weights.exp())
-    expected = [math.exp(law[tokens]) for tokens in likely]
+    expected = [math.exp(distribution[tokens]) for tokens in likely]
     errors = weights.mean(0) - torch.tensor([*expected, 1 - sum(expected)], dtype=torch.float64)
     margin = norm.isf(SIGNIFICANCE / 2 / len(errors)) * weights.std(0) / math.sqrt(len(weights))
     assert (errors.abs() <= margin + 1e-6).all()
@@ -96,13 +98,13 @@ def test_sets_and_their_weights_follow_the_design(strategy, vocab_size, k, steps
     def outcome(sequences, log_weights):
         return tuple((tokens, round(w, 3)) for tokens, w in zip(sequences, log_weights, strict=True))
 
-    logits, law = random_logits(vocab_size, seed=k), Counter()
+    logits, distribution = random_logits(vocab_size, seed=k), Counter()
     for chance, beam in plain_runs(strategy, logits.log_softmax(-1), k, steps):
         sequences, _, log_weights = zip(*beam, strict=True)
-        law[outcome(sequences, log_weights)] += chance
-    assert sum(law.values()) == pytest.approx(1)
+        distribution[outcome(sequences, log_weights)] += chance
+    assert sum(distribution.values()) == pytest.approx(1)
     draw = run(strategy, markov_model(logits, steps), k, 0, 8000)
-    assert_follows([*map(outcome, drawn(draw), draw.log_weights.tolist())], law)
+    assert_follows([*map(outcome, drawn(draw), draw.log_weights.tolist())], distribution)
 
 
 @pytest.mark.parametrize(
@@ -117,9 +119,9 @@ def test_light_candidates_have_their_exact_odds(monkeypatch, probs, k):
 
     monkeypatch.setattr(conditional_poisson, "Split", CoarseSplit)
     table = torch.tensor([probs], dtype=torch.float64).log()
-    law = {tuple(each[0] for each in beam): p for p, beam in plain_runs(POISSON, table, k, 1)}
+    distribution = {tuple(each[0] for each in beam): p for p, beam in plain_runs(POISSON, table, k, 1)}
     draw = run(POISSON, markov_model(table, 1), k, 0, 15_000)
-    assert_follows([tuple(row) for row in drawn(draw)], law)
+    assert_follows([tuple(row) for row in drawn(draw)], distribution)
 
 
 def zipf_model(vocab_size, exponent, max_length):
@@ -158,8 +160,8 @@ def test_every_part_of_a_large_vocabulary_is_drawn_as_often_as_the_design_says(s
     tokens = run(strategy, markov_model(logits[None], 1), k, 0, repeats).tokens[..., 0]
     one_each = tokens[range(repeats), torch.arange(repeats) % k]
     octaves = torch.arange(1, vocab_size + 1).log2().long()
-    law = octaves.bincount(log_marginals.exp() / k)
-    assert_follows(octaves[one_each].tolist(), dict(enumerate(law.tolist())))
+    distribution = octaves.bincount(log_marginals.exp() / k)
+    assert_follows(octaves[one_each].tolist(), dict(enumerate(distribution.tolist())))
 
 
 @both_beams
@@ -168,7 +170,7 @@ def test_weights_are_unbiased_for_sequences_of_mixed_lengths(strategy, k):
     logits = random_logits(7, scale=1.5)
     draw = run(strategy, markov_model(logits, 3, temperature=0.8), k, 1, 8000)
     assert draw.lengths.unique().tolist() == [1, 2, 3]
-    assert_unbiased(draw, markov_law(logits, 3, 0.8))
+    assert_unbiased(draw, markov_distribution(logits, 3, 0.8))
 
 
 @both_beams
@@ -182,15 +184,15 @@ def test_weights_are_unbiased_for_sequences_of_mixed_lengths(strategy, k):
 def test_rows_are_distinct_and_fill_the_beam(strategy, vocab_size, max_length, k, temperature, seed):
     logits = random_logits(vocab_size, seed)
     logits[:, 1:].masked_fill_(logits[:, 1:] < -1, -math.inf)
-    law = markov_law(logits, max_length, temperature)
+    distribution = markov_distribution(logits, max_length, temperature)
     draw = run(strategy, markov_model(logits, max_length, temperature=temperature), k, seed, 2)
-    size = min(k, len(law))
+    size = min(k, len(distribution))
     assert draw.valid.tolist() == [[True] * size + [False] * (k - size)] * 2
     assert torch.equal(draw.log_weights.isfinite(), draw.valid)
     for sequences, log_probs in zip(drawn(draw), draw.log_probs.tolist(), strict=True):
         assert sequences == sorted(set(sequences))
-        assert log_probs[:size] == pytest.approx([law[tokens] for tokens in sequences], abs=1e-9)
-    if k >= len(law):
+        assert log_probs[:size] == pytest.approx([distribution[tokens] for tokens in sequences], abs=1e-9)
+    if k >= len(distribution):
         torch.testing.assert_close(draw.log_weights, draw.log_probs, atol=1e-9, rtol=0)
     if strategy == SYSTEMATIC:
         assert draw.log_weights.exp().sum(1).tolist() == pytest.approx([1, 1])
@@ -258,10 +260,10 @@ def test_sample_estimates_without_bias(strategy):
     samples = sbs_decode.sample(
         model, **padded_batch(model, [prompt]), k=3, seed=0, repeats=4000, strategy=strategy, max_new_tokens=3
     )
-    law = model_law(model, prompt, 3)
-    assert_unbiased(samples, law)
+    distribution = model_distribution(model, prompt, 3)
+    assert_unbiased(samples, distribution)
     estimates = samples.estimate(samples.lengths, "importance").value
-    mean_length = sum(len(tokens) * math.exp(log_prob) for tokens, log_prob in law.items())
+    mean_length = sum(len(tokens) * math.exp(log_prob) for tokens, log_prob in distribution.items())
     assert abs(estimates.mean() - mean_length) < 3.3 * estimates.std() / math.sqrt(len(estimates))
 
 

@@ -10,7 +10,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_samples import assert_unbiased, coverage, values_of
-from toys import assert_follows, drawn, markov_law, markov_model, ordered_pair_law, random_logits
+from toys import (
+    assert_follows,
+    drawn,
+    markov_distribution,
+    markov_model,
+    ordered_pair_distribution,
+    random_logits,
+)
 
 from sbs_decode import Estimate, minimum_bayes_risk
 from sbs_decode.core.noise import root_keys
@@ -21,7 +28,7 @@ from sbs_decode.strategies.distinct import Selection, draw_until_distinct
 from sbs_decode.strategies.stochastic_beam import traced_search
 
 LOGITS, LENGTH = random_logits(4, seed=3, scale=0.8), 3
-LAW = markov_law(LOGITS, LENGTH)
+DISTRIBUTION = markov_distribution(LOGITS, LENGTH)
 
 
 def spell(tokens):
@@ -46,13 +53,13 @@ def select(k, repeats=1, seed=0, model=None, first=None, **options):
     return draw_until_distinct(draws, more, lambda _, tokens: spell(tokens), selection, k, repeats).by_key()
 
 
-def key_law(key, accept=None):
+def key_distribution(key, accept=None):
     """{key: its probability}, not normalised."""
-    law = defaultdict(float)
-    for tokens, log_prob in LAW.items():
+    distribution = defaultdict(float)
+    for tokens, log_prob in DISTRIBUTION.items():
         if accept is None or accept(0, spell(tokens)):
-            law[key(tokens)] += math.exp(log_prob)
-    return law
+            distribution[key(tokens)] += math.exp(log_prob)
+    return distribution
 
 
 def b_of(tokens):
@@ -70,25 +77,34 @@ def weights_by(key, keys, samples, method=None):
 @pytest.mark.parametrize(("distinct_by", "key"), [("text", spell), (count_b, b_of), ("tokens", tuple)])
 def test_ordered_pairs_of_keys_follow_the_distribution_over_keys(distinct_by, key, accept):
     samples = select(2, 4000, distinct_by=distinct_by, accept=accept)
-    law = key_law(key, accept)
-    pairs = ordered_pair_law({name: math.log(p / sum(law.values())) for name, p in law.items()})
+    distribution = key_distribution(key, accept)
+    pairs = ordered_pair_distribution(
+        {name: math.log(p / sum(distribution.values())) for name, p in distribution.items()}
+    )
     assert_follows([tuple(map(key, rows)) for rows in drawn(samples)], pairs)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("k", "max_draws"), [(1, None), (2, None), (3, None), (3, 4)])
 def test_the_weights_of_keys_are_unbiased(k, max_draws):
-    samples, law = select(k, 8000, distinct_by=count_b, max_draws=max_draws), key_law(b_of)
+    samples, distribution = select(k, 8000, distinct_by=count_b, max_draws=max_draws), key_distribution(b_of)
     assert (samples.capped.double().mean() > 0.2) == (max_draws is not None)
     for method in (None, "importance"):
-        assert_unbiased(weights_by(b_of, law, samples, method), torch.tensor([*law.values()]))
-    assert_unbiased(weights_by(tuple, LAW, samples.draws), torch.tensor([*LAW.values()]).exp())
+        assert_unbiased(
+            weights_by(b_of, distribution, samples, method), torch.tensor([*distribution.values()])
+        )
+    assert_unbiased(
+        weights_by(tuple, DISTRIBUTION, samples.draws), torch.tensor([*DISTRIBUTION.values()]).exp()
+    )
 
 
 @pytest.mark.parametrize(("k", "max_draws"), [(1, None), (2, None), (3, 4)])
 @pytest.mark.slow
 def test_acceptance_is_unbiased(k, max_draws):
-    samples, truth = select(k, 8000, accept=has_a, max_draws=max_draws), sum(key_law(tuple, has_a).values())
+    samples, truth = (
+        select(k, 8000, accept=has_a, max_draws=max_draws),
+        sum(key_distribution(tuple, has_a).values()),
+    )
     acceptance = samples.acceptance
     assert_unbiased(acceptance.value, truth)
     assert coverage(acceptance.interval, truth) > 0.92
@@ -98,8 +114,8 @@ def test_acceptance_is_unbiased(k, max_draws):
 
 @pytest.mark.parametrize("k", [1, 2, 4, 10])
 def test_conditional_intervals_hold_their_level(k):
-    samples, law = select(k, 2000, accept=has_a), key_law(b_of, has_a)
-    truth = sum(name * p for name, p in law.items()) / sum(law.values())
+    samples, distribution = select(k, 2000, accept=has_a), key_distribution(b_of, has_a)
+    truth = sum(name * p for name, p in distribution.items()) / sum(distribution.values())
     estimate = samples.estimate(values_of(b_of, samples), bounds=(0, 2))
     assert coverage(estimate.interval, truth) > 0.94
     assert coverage(estimate.bounds, truth) == 1
@@ -115,9 +131,9 @@ def test_estimates_over_keys_are_unbiased_and_covered():
     for estimate, function in [
         (samples.estimate(values_of(b_of, samples), bounds=(0, 3)), b_of),
         (samples.estimate(samples.lengths), len),
-        (samples.entropy(), lambda tokens: -LAW[tokens]),
+        (samples.entropy(), lambda tokens: -DISTRIBUTION[tokens]),
     ]:
-        truth = sum(math.exp(log_prob) * function(tokens) for tokens, log_prob in LAW.items())
+        truth = sum(math.exp(log_prob) * function(tokens) for tokens, log_prob in DISTRIBUTION.items())
         assert_unbiased(estimate.value, truth)
         assert coverage(estimate.interval, truth) > 0.92
 
@@ -126,9 +142,10 @@ def test_estimates_over_keys_are_unbiased_and_covered():
 def test_reinforce_on_the_draws_is_unbiased(k):
     draws = select(k, 8000, distinct_by=count_b).draws
     score, reward = len, b_of  # any score of mean 0 may stand in for ∇ log p
-    mean = sum(math.exp(log_prob) * score(tokens) for tokens, log_prob in LAW.items())
+    mean = sum(math.exp(log_prob) * score(tokens) for tokens, log_prob in DISTRIBUTION.items())
     truth = sum(
-        math.exp(log_prob) * (score(tokens) - mean) * reward(tokens) for tokens, log_prob in LAW.items()
+        math.exp(log_prob) * (score(tokens) - mean) * reward(tokens)
+        for tokens, log_prob in DISTRIBUTION.items()
     )
     coefficients = draws.reinforce_coefficients(values_of(reward, draws))
     assert_unbiased((coefficients * (values_of(score, draws) - mean)).nansum(1), truth)
@@ -139,7 +156,7 @@ def test_reinforce_on_the_draws_is_unbiased(k):
 )
 def test_the_result_is_a_walk_through_the_whole_order(seed, k, accept, max_draws):
     engine = SequenceModelEngine(markov_model(LOGITS, LENGTH))
-    [order] = drawn(traced_search(engine, root_keys(seed, 1), len(LAW)))
+    [order] = drawn(traced_search(engine, root_keys(seed, 1), len(DISTRIBUTION)))
     kept, groups = [], defaultdict(list)
     for tokens in order[:max_draws]:
         if accept is None or accept(0, spell(tokens)):
@@ -151,7 +168,7 @@ def test_the_result_is_a_walk_through_the_whole_order(seed, k, accept, max_draws
     options = {"distinct_by": "text", "accept": accept, "max_draws": max_draws}
     samples = select(k, seed=seed, **options)
     assert drawn(samples.draws) == [kept] == drawn(select(k, seed=seed, first=1, **options).draws)
-    assert drawn(samples) == [[max(group, key=LAW.get) for group in groups.values()]]
+    assert drawn(samples) == [[max(group, key=DISTRIBUTION.get) for group in groups.values()]]
     assert (samples.gumbels[samples.valid].diff() < 0).all()
     assert samples.weights().sum() == pytest.approx(1 if groups else 0)
     head = select(5, seed=seed, **options).head(k)
@@ -207,16 +224,18 @@ def test_rare_keys_are_still_found_and_too_few_keys_give_fillers():
     samples = select(6, distinct_by=count_b)
     assert samples.valid.sum() == 4
     assert not samples.capped
-    law = key_law(b_of)
-    torch.testing.assert_close(weights_by(b_of, law, samples)[0], torch.tensor([*law.values()]).double())
+    distribution = key_distribution(b_of)
+    torch.testing.assert_close(
+        weights_by(b_of, distribution, samples)[0], torch.tensor([*distribution.values()]).double()
+    )
 
 
 def test_voting_and_risk_use_the_weights_of_keys():
-    samples, law = select(len(key_law(spell)), distinct_by="text"), key_law(spell)
+    samples, distribution = select(len(key_distribution(spell)), distinct_by="text"), key_distribution(spell)
     texts = [[*map(spell, rows)] for rows in drawn(samples)]
-    assert samples.group(texts) == [pytest.approx(law)]
+    assert samples.group(texts) == [pytest.approx(distribution)]
     [decision] = minimum_bayes_risk(samples, texts, lambda left, right: torch.eye(len(left)))
-    assert samples.vote(texts) == [decision.text] == [max(law, key=law.get)]
+    assert samples.vote(texts) == [decision.text] == [max(distribution, key=distribution.get)]
 
 
 def test_keys_are_compared_by_value():

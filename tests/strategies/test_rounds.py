@@ -12,7 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import kstest
 from toy_engine import ToyEngine
-from toys import SIGNIFICANCE, assert_follows, drawn, markov_law, ordered_pair_law, random_logits
+from toys import (
+    SIGNIFICANCE,
+    assert_follows,
+    drawn,
+    markov_distribution,
+    ordered_pair_distribution,
+    random_logits,
+)
 
 from sbs_decode.errors import EngineError, UnfinishedError
 from sbs_decode.strategies.distinct import Selection
@@ -37,11 +44,11 @@ def searched(engine, k, count, earlier=None):
     return as_samples([*map(result_of, searches)], k)
 
 
-def assert_pairs_follow(samples, law):
-    assert_follows([tuple(rows[:2]) for rows in drawn(samples)], ordered_pair_law(law))
+def assert_pairs_follow(samples, distribution):
+    assert_follows([tuple(rows[:2]) for rows in drawn(samples)], ordered_pair_distribution(distribution))
 
 
-def assert_unbiased(samples, law):
+def assert_unbiased(samples, distribution):
     """Each sequence's weight has its probability as its mean."""
     for method in ("unordered_set", "importance"):
         weights = defaultdict(lambda: torch.zeros(len(samples.valid), dtype=torch.float64))
@@ -50,24 +57,24 @@ def assert_unbiased(samples, law):
         ):
             for row, weight in zip(rows, own, strict=False):
                 weights[row][search] = weight
-        common = [row for row in law if weights[row].count_nonzero() >= 50]
+        common = [row for row in distribution if weights[row].count_nonzero() >= 50]
         assert len(common) > 3
         for row in common:
-            error = weights[row].mean() - math.exp(law[row])
+            error = weights[row].mean() - math.exp(distribution[row])
             assert abs(error) <= 4 * weights[row].std() / len(samples.valid) ** 0.5 + 1e-5 * math.exp(
-                law[row]
+                distribution[row]
             )
 
 
-def assert_each_draw_is_from_what_was_left(samples, law):
+def assert_each_draw_is_from_what_was_left(samples, distribution):
     """At every place, a draw's randomised quantile among the sequences left is uniform, and the wait for it
     is exponential at the rate of their mass. So is the wait for the threshold."""
-    generator, ranked = random.Random(0), sorted(law, key=law.get)
+    generator, ranked = random.Random(0), sorted(distribution, key=distribution.get)
     times = torch.cat([samples.gumbels, samples.threshold[:, None]], 1).neg().exp()
     waits = times.diff(prepend=torch.zeros_like(times[:, :1])).tolist()
     quantiles, scaled = defaultdict(list), defaultdict(list)
     for rows, own_waits in zip(drawn(samples), waits, strict=True):
-        left = {row: math.exp(law[row]) for row in ranked}
+        left = {row: math.exp(distribution[row]) for row in ranked}
         for place, wait in enumerate(own_waits):
             total = sum(left.values())
             scaled[place].append(wait * total)
@@ -81,29 +88,29 @@ def assert_each_draw_is_from_what_was_left(samples, law):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("temperature", "listed"), [(1.0, 2), (0.3, 0), (0.3, 1), (0.4, 4)])
-def test_samples_follow_the_law(temperature, listed):
-    law = markov_law(LOGITS, LENGTH, temperature)
+def test_samples_follow_the_distribution(temperature, listed):
+    distribution = markov_distribution(LOGITS, LENGTH, temperature)
     samples = searched(ToyEngine(LOGITS, LENGTH, temperature, listed), 5, 2000)
-    assert_pairs_follow(samples, law)
-    assert_each_draw_is_from_what_was_left(samples, law)
-    assert_unbiased(samples, law)
+    assert_pairs_follow(samples, distribution)
+    assert_each_draw_is_from_what_was_left(samples, distribution)
+    assert_unbiased(samples, distribution)
 
 
 def test_what_is_left_may_be_far_below_the_rounding_of_float32():
-    law = markov_law(4 * LOGITS, LENGTH, 0.1)
+    distribution = markov_distribution(4 * LOGITS, LENGTH, 0.1)
     samples = searched(ToyEngine(4 * LOGITS, LENGTH, 0.1, listed=1, dtype=torch.float32), 8, 1000)
     assert samples.log_unsampled_mass.max() < math.log(1e-10)
-    assert_each_draw_is_from_what_was_left(samples, law)
+    assert_each_draw_is_from_what_was_left(samples, distribution)
 
 
 def test_loose_bounds_on_a_mass_leave_the_draws_exact(monkeypatch):
     monkeypatch.setattr(trie, "_LOG_ROUNDING", math.log(0.2))
     samples = searched(ToyEngine(LOGITS, LENGTH, 0.3, listed=1), 4, 1500)
-    assert_each_draw_is_from_what_was_left(samples, markov_law(LOGITS, LENGTH, 0.3))
+    assert_each_draw_is_from_what_was_left(samples, markov_distribution(LOGITS, LENGTH, 0.3))
 
 
 def test_a_head_can_be_extended():
-    engine, law = ToyEngine(LOGITS, LENGTH, 0.4), markov_law(LOGITS, LENGTH, 0.4)
+    engine, distribution = ToyEngine(LOGITS, LENGTH, 0.4), markov_distribution(LOGITS, LENGTH, 0.4)
     head = searched(engine, 3, 1500).head(1)
     used = {request.seed for request in engine.requests}
     engine.requests.clear()
@@ -111,9 +118,9 @@ def test_a_head_can_be_extended():
     assert used.isdisjoint(request.seed for request in engine.requests)
     assert [rows[:1] for rows in drawn(longer)] == drawn(head)
     assert torch.allclose(longer.head(1).log_unsampled_mass, head.log_unsampled_mass, 0, MASS_TOLERANCE)
-    assert_pairs_follow(longer, law)
-    assert_each_draw_is_from_what_was_left(longer, law)
-    assert_unbiased(longer, law)
+    assert_pairs_follow(longer, distribution)
+    assert_each_draw_is_from_what_was_left(longer, distribution)
+    assert_unbiased(longer, distribution)
 
 
 @given(
@@ -127,21 +134,21 @@ def test_a_sample_accounts_for_every_sequence(seed, k, temperature, listed, is_m
     logits = random_logits(4, seed)
     if is_masked:
         logits[logits < logits.median(1, keepdim=True).values] = -math.inf
-    law = markov_law(logits, LENGTH, temperature)
+    distribution = markov_distribution(logits, LENGTH, temperature)
     engine = ToyEngine(logits, LENGTH, temperature, listed, torch.float32)
     first = sample_in_rounds(engine, k, seed=seed)
     for samples in (first, Batch(engine, [seed], [k + 3], earlier=first).run()):
         [rows] = drawn(samples)
-        assert len(set(rows)) == len(rows) == min(samples.valid.shape[1], len(law))
+        assert len(set(rows)) == len(rows) == min(samples.valid.shape[1], len(distribution))
         assert samples.log_probs[samples.valid].tolist() == pytest.approx(
-            [law[row] for row in rows], abs=1e-3
+            [distribution[row] for row in rows], abs=1e-3
         )
         assert samples.truncated[samples.valid].tolist() == [row[-1] != 1 for row in rows]
-        left = trie.log_sum([law[row] for row in law.keys() - set(rows)])
+        left = trie.log_sum([distribution[row] for row in distribution.keys() - set(rows)])
         assert samples.log_unsampled_mass.item() == pytest.approx(left, abs=2 * MASS_TOLERANCE)
         gumbels = [*samples.gumbels[0].tolist(), samples.threshold.item()]
         assert gumbels == sorted(gumbels, reverse=True)
-        assert (gumbels[-1] == -math.inf) == (len(rows) == len(law))
+        assert (gumbels[-1] == -math.inf) == (len(rows) == len(distribution))
 
 
 def test_without_repeats_one_plain_request_is_all():
@@ -189,8 +196,8 @@ def test_late_replies_and_failures_change_nothing():
             failures, run = failures + 1, error.resume
     assert failures > 5
     assert_same(samples, expected)
-    assert_pairs_follow(samples, markov_law(LOGITS, LENGTH, 0.4))
-    assert_unbiased(samples, markov_law(LOGITS, LENGTH, 0.4))
+    assert_pairs_follow(samples, markov_distribution(LOGITS, LENGTH, 0.4))
+    assert_unbiased(samples, markov_distribution(LOGITS, LENGTH, 0.4))
 
 
 def test_a_slow_input_holds_up_nobody_and_requests_are_bounded():
@@ -231,19 +238,21 @@ def by_first_token(engine, k, count, earlier=None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_extended", [False, True])
-def test_keys_follow_their_law(is_extended):
+def test_keys_follow_their_distribution(is_extended):
     logits = random_logits(4, seed=1, scale=0.5)
     logits[-1, 0] += 2
-    engine, law, count = ToyEngine(logits, 2), markov_law(logits, 2), 500
+    engine, distribution, count = ToyEngine(logits, 2), markov_distribution(logits, 2), 500
     draws = by_first_token(engine, 2, count, by_first_token(engine, 1, count) if is_extended else None)
     masses = defaultdict(float)
-    for row, log_prob in law.items():
+    for row, log_prob in distribution.items():
         masses[row[0]] += math.exp(log_prob) * (row[-1] != 3)
-    key_law = {key: math.log(mass / sum(masses.values())) for key, mass in masses.items()}
-    assert_follows([(a[0], b[0]) for a, b in drawn(draws.by_key())], ordered_pair_law(key_law))
+    key_distribution = {key: math.log(mass / sum(masses.values())) for key, mass in masses.items()}
+    assert_follows(
+        [(a[0], b[0]) for a, b in drawn(draws.by_key())], ordered_pair_distribution(key_distribution)
+    )
     # The order of the draws shows whether the first key got a second chance.
-    assert_pairs_follow(draws, law)
-    assert_unbiased(draws, law)
+    assert_pairs_follow(draws, distribution)
+    assert_unbiased(draws, distribution)
 
 
 def test_a_verifier_runs_in_the_callers_thread_once_per_text_and_input():

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from toys import assert_follows, assert_rescores, drawn, ordered_pair_law
+from toys import assert_follows, assert_rescores, drawn, ordered_pair_distribution
 
 import sbs_decode
 from sbs_decode.cli import main
@@ -78,12 +78,13 @@ def test_the_whole_support_is_that_of_transformers(smollm, settings):
     )
 
 
-def test_pairs_follow_the_law(smollm):
+def test_pairs_follow_the_distribution(smollm):
     settings = {"top_k": 3, "max_new_tokens": 2, "temperature": 0.7}
     engine = sbs_decode.VLLM(os.environ["VLLM_URL"], top_log_probs=1)
     samples = sbs_decode.sample(engine, "I like", k=2, repeats=300, seed=0, **settings)
     assert_follows(
-        [*map(tuple, drawn(samples))], ordered_pair_law(from_transformers(smollm, "I like", **settings))
+        [*map(tuple, drawn(samples))],
+        ordered_pair_distribution(from_transformers(smollm, "I like", **settings)),
     )
 
 

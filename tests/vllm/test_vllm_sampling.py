@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fake_vllm import FakeLLM, FakeVLLM
-from toys import assert_follows, drawn, ordered_pair_law, padded_batch
+from toys import assert_follows, drawn, ordered_pair_distribution, padded_batch
 from transformers import GenerationConfig
 
 import sbs_decode
@@ -91,11 +91,13 @@ def test_an_engines_own_limits_change_nothing(engine, llm, tiny_checkpoint, monk
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0.4}, {"top_k": 3, "stop_strings": ["bc"]}], ids=str)
-def test_pairs_follow_the_law_through_bans(engine, tiny_checkpoint, settings):
-    law = {row: each[0] for row, each in all_outcomes(tiny_checkpoint, max_new_tokens=2, **settings).items()}
+def test_pairs_follow_the_distribution_through_bans(engine, tiny_checkpoint, settings):
+    distribution = {
+        row: each[0] for row, each in all_outcomes(tiny_checkpoint, max_new_tokens=2, **settings).items()
+    }
     first = sbs_decode.sample(engine, [PROMPT] * 1000, k=1, seed=0, max_new_tokens=2, **settings)
     samples = sbs_decode.extend(engine, first, [PROMPT] * 1000, n=1)
-    assert_follows([*map(tuple, drawn(samples))], ordered_pair_law(law))
+    assert_follows([*map(tuple, drawn(samples))], ordered_pair_distribution(distribution))
 
 
 def test_all_forms_of_a_prompt_give_one_sample(engine, tiny_checkpoint):

@@ -61,7 +61,7 @@ REFUSED = {
 REFUSED_ARGUMENTS = {"assistant_model": object(), "streamer": object(), "synced_gpus": True}
 
 
-def shipping(**settings):
+def with_defaults(**settings):
     model = tiny_llama(10)
     vars(model.generation_config).update(settings, do_sample=True)
     return model
@@ -79,26 +79,26 @@ def is_same(first, second):
 
 @pytest.fixture(scope="module")
 def plain():
-    return sample(shipping(), PROMPT, **BASE)
+    return sample(with_defaults(), PROMPT, **BASE)
 
 
 @pytest.mark.parametrize("name", SAMPLING)
 def test_sampling_settings_apply_only_when_passed(name, plain):
     setting = {name: SAMPLING[name]}
-    assert is_same(sample(shipping(**setting), PROMPT, **BASE), plain)
-    assert is_same(sample(shipping(**setting), PROMPT, **BASE, generation_config=config()), plain)
+    assert is_same(sample(with_defaults(**setting), PROMPT, **BASE), plain)
+    assert is_same(sample(with_defaults(**setting), PROMPT, **BASE, generation_config=config()), plain)
 
-    passed = sample(shipping(), PROMPT, **BASE, **setting)
+    passed = sample(with_defaults(), PROMPT, **BASE, **setting)
     assert not is_same(passed, plain)
-    assert is_same(sample(shipping(), PROMPT, **BASE, generation_config=config(**setting)), passed)
+    assert is_same(sample(with_defaults(), PROMPT, **BASE, generation_config=config(**setting)), passed)
 
 
 @pytest.mark.parametrize("name", STRUCTURAL)
 def test_structural_settings_apply_from_the_checkpoint(name, plain):
     setting = {name: STRUCTURAL[name]}
-    shipped = sample(shipping(**setting), PROMPT, **BASE)
-    assert not is_same(shipped, plain)
-    assert is_same(shipped, sample(shipping(), PROMPT, **BASE, **setting))
+    from_checkpoint = sample(with_defaults(**setting), PROMPT, **BASE)
+    assert not is_same(from_checkpoint, plain)
+    assert is_same(from_checkpoint, sample(with_defaults(), PROMPT, **BASE, **setting))
 
 
 def test_the_default_top_k_of_50_never_applies():
@@ -110,24 +110,24 @@ def test_options_without_meaning_are_refused_unless_only_shipped(name, plain):
     setting = {name: REFUSED[name]}
     for arguments in (setting, {"generation_config": config(**setting)}):
         with pytest.raises(ValueError, match=f"`{name}` cannot be used"):
-            sample(shipping(), PROMPT, **BASE, **arguments)
-    assert is_same(sample(shipping(**setting), PROMPT, **BASE), plain)
+            sample(with_defaults(), PROMPT, **BASE, **arguments)
+    assert is_same(sample(with_defaults(**setting), PROMPT, **BASE), plain)
 
 
 @pytest.mark.parametrize(("name", "value"), [*REFUSED_ARGUMENTS.items(), ("custom_generate", print)])
 def test_arguments_without_meaning_are_refused(name, value):
     with pytest.raises(ValueError, match=f"`{name}` cannot be used"):
-        sample(shipping(), PROMPT, **BASE, **{name: value})
+        sample(with_defaults(), PROMPT, **BASE, **{name: value})
 
 
 def test_an_unknown_argument_is_named():
     with pytest.raises(ValueError, match="temprature"):
-        sample(shipping(), PROMPT, **BASE, temprature=0.5)
+        sample(with_defaults(), PROMPT, **BASE, temprature=0.5)
 
 
 @pytest.mark.parametrize("option", [{"use_cache": False}, {"prefill_chunk_size": 2}, {"length_penalty": 0.0}])
 def test_options_that_leave_the_distribution_alone_are_accepted(option, plain):
-    assert is_same(sample(shipping(), PROMPT, **BASE, **option), plain)
+    assert is_same(sample(with_defaults(), PROMPT, **BASE, **option), plain)
 
 
 def some_of(settings):
@@ -136,14 +136,14 @@ def some_of(settings):
     )
 
 
-@given(shipped=some_of(STRUCTURAL), passed=some_of(COMBINABLE), turn_off=st.booleans())
-def test_the_recorded_settings_bring_back_the_sample(shipped, passed, turn_off):
-    off = {name: 0 if name.startswith("min_") else None for name in shipped if turn_off}
-    first = sample(shipping(**shipped), PROMPT, k=6, max_length=7, **off | passed)
-    assert is_same(sample(shipping(**shipped), PROMPT, k=6, **first.settings), first)
-    assert is_same(sample(shipping(), PROMPT, k=6, **first.settings), first)
+@given(from_checkpoint=some_of(STRUCTURAL), passed=some_of(COMBINABLE), turn_off=st.booleans())
+def test_the_recorded_settings_bring_back_the_sample(from_checkpoint, passed, turn_off):
+    off = {name: 0 if name.startswith("min_") else None for name in from_checkpoint if turn_off}
+    first = sample(with_defaults(**from_checkpoint), PROMPT, k=6, max_length=7, **off | passed)
+    assert is_same(sample(with_defaults(**from_checkpoint), PROMPT, k=6, **first.settings), first)
+    assert is_same(sample(with_defaults(), PROMPT, k=6, **first.settings), first)
 
 
 def test_callbacks_are_recorded_by_name():
-    samples = sample(shipping(), PROMPT, **BASE, prefix_allowed_tokens_fn=lambda *_: [3, 4])
+    samples = sample(with_defaults(), PROMPT, **BASE, prefix_allowed_tokens_fn=lambda *_: [3, 4])
     assert samples.settings["callbacks"] == ["prefix_allowed_tokens_fn"]

@@ -103,7 +103,7 @@ def test_with_no_length_limit_translations_run_to_their_end(t5_small):
 
 
 @pytest.mark.parametrize(
-    ("shipped", "passed", "prompt_length", "limit"),
+    ("from_checkpoint", "passed", "prompt_length", "limit"),
     [
         ({}, {}, 3, 20),
         ({}, {}, 30, 11),
@@ -114,9 +114,9 @@ def test_with_no_length_limit_translations_run_to_their_end(t5_small):
         ({}, {"max_length": 20}, 3, 17),
     ],
 )
-def test_the_default_limit_fits_the_models_positions(shipped, passed, prompt_length, limit):
+def test_the_default_limit_fits_the_models_positions(from_checkpoint, passed, prompt_length, limit):
     model, ids = tiny_model("gpt2", n_positions=40), torch.tensor(random_prompts(prompt_length))
-    model.generation_config.update(**shipped, eos_token_id=None)
+    model.generation_config.update(**from_checkpoint, eos_token_id=None)
     with pytest.warns(UserWarning, match="default limit") if limit in (11, 20) else nullcontext():
         samples = sample(model, ids, k=2, seed=0, **passed)
     assert samples.lengths.tolist() == [[limit] * 2]

@@ -1,4 +1,4 @@
-"""Each design's law by enumeration, written from its textbook definition in plain Python."""
+"""Each design's distribution by enumeration, written from its textbook definition in plain Python."""
 
 import itertools
 import math
@@ -43,15 +43,15 @@ def sampford(p, k):
 
 
 def one_at_a_time(p, k, weight):
-    law = {frozenset(): 1.0}
+    distribution = {frozenset(): 1.0}
     for _ in range(k):
         grown = Counter()
-        for s, chance in law.items():
+        for s, chance in distribution.items():
             for i, share in normalized({i: weight(i, s) for i in range(len(p)) if i not in s}).items():
                 if share:
                     grown[s | {i}] += chance * share
-        law = grown
-    return law
+        distribution = grown
+    return distribution
 
 
 def successive(p, k):
@@ -87,10 +87,10 @@ def exact(p):
 
 def systematic(p, k):
     ends = list(itertools.accumulate(exact(p)))
-    law = Counter()
+    distribution = Counter()
     for u, next_u in itertools.pairwise(sorted({0, 1, *(end % 1 for end in ends)})):
-        law[frozenset(sum(end <= u + r for end in ends) for r in range(k))] += float(next_u - u)
-    return law
+        distribution[frozenset(sum(end <= u + r for end in ends) for r in range(k))] += float(next_u - u)
+    return distribution
 
 
 def pivotal(p, k):
@@ -102,16 +102,16 @@ def pivotal(p, k):
         high = min(1, state[i] + state[j])
         low = state[i] + state[j] - high
         i_wins = (state[i] - low) / (high - low)
-        law = Counter()
+        distribution = Counter()
         for chance, outcome in [(i_wins, {i: high, j: low}), (1 - i_wins, {i: low, j: high})]:
             for s, rest in duel([outcome.get(m, x) for m, x in enumerate(state)]).items():
-                law[s] += float(chance) * rest
-        return law
+                distribution[s] += float(chance) * rest
+        return distribution
 
     return duel(exact(p))
 
 
-LAWS = {
+DISTRIBUTIONS = {
     designs.Brewer: brewer,
     designs.ConditionalPoisson: conditional_poisson,
     designs.DrawByDraw: successive,
@@ -123,12 +123,12 @@ LAWS = {
 }
 
 
-def enumerate_law(kind, p):
+def enumerate_distribution(kind, p):
     """All k-hot vectors [sets, n] and their probabilities [sets]."""
     k = round(sum(p))
-    law, sets = LAWS[kind](p, k), subsets(len(p), k)
+    distribution, sets = DISTRIBUTIONS[kind](p, k), subsets(len(p), k)
     vectors = torch.tensor([[i in s for i in range(len(p))] for s in sets], dtype=torch.float64)
-    return vectors, torch.tensor([law.get(s, 0) for s in sets], dtype=torch.float64)
+    return vectors, torch.tensor([distribution.get(s, 0) for s in sets], dtype=torch.float64)
 
 
 def assert_drawn_from(samples, vectors, chances):
