@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=len(PROMPTS))
     parser.add_argument("-k", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=16, help="the length limit")
-    parser.add_argument("--cap", type=int, default=12, help="the most requests per prompt when retrying")
+    parser.add_argument("--cap", type=int, default=32, help="the most requests per prompt when retrying")
     options = parser.parse_args()
     benchmark = Benchmark(options)
     sbs_decode.sample(benchmark.engine, benchmark.prompts, k=options.k, max_new_tokens=2)  # to warm up
