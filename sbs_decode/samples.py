@@ -28,6 +28,7 @@ from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_entropy, answer_shares, group_weights
 from sbs_decode.estimators.weights import Method, refuse_own_weights
 from sbs_decode.text.decoding import TextDecoder
+from sbs_decode.text.references import NO_TOKEN, PADDING_END
 
 
 def _per(kind: Literal["token", "row", "flat row", "input", "sample"], filler: float = 0) -> Any:
@@ -88,9 +89,9 @@ class Samples(ModelOutput):
     """`[B]`: the number of tokens in the vocabulary."""
     root_keys: Tensor | None = _per("input")
     """`[B]`: the key that fixes each search's noise, wherever its input stands in a batch."""
-    reference_tokens: Tensor | None = _per("input", -1)
+    reference_tokens: Tensor | None = _per("input", NO_TOKEN)
     """`[B, M]`, under `references`: their tokens, with an EOS after each reference."""
-    reference_ends: Tensor | None = _per("input", -2)
+    reference_ends: Tensor | None = _per("input", PADDING_END)
     """`[B, M]`: where in its reference each of those ends."""
     reference_probs: Tensor | None = _per("token")
     """`[B, k, M, T]` float32: the probability that each had at each step of each row."""
@@ -107,7 +108,7 @@ class Samples(ModelOutput):
     def from_history(cls, history: History, **fields: Any) -> Samples:
         """The sequences that a search found, with the `fields` that its strategy adds."""
         tokens, token_log_probs, token_entropies, lengths = history.sequences()
-        return cls._laid_out(
+        return cls.from_rows(
             tokens=tokens,
             token_log_probs=token_log_probs,
             token_entropies=token_entropies,
@@ -120,11 +121,6 @@ class Samples(ModelOutput):
             settings={},
             **fields,
         )
-
-    @classmethod
-    def from_rows(cls, **fields: Any) -> Samples:
-        """The sample with these fields, from which `sequences` and `sequences_scores` are derived."""
-        return cls._laid_out(**fields)
 
     @classmethod
     def from_draw(
@@ -140,7 +136,7 @@ class Samples(ModelOutput):
         )
         # Copies made outside inference mode can take part in autograd.
         fields = mapped(draw, Tensor.clone, *BATCHED)
-        return cls._laid_out(prompts, settings=settings, **fields)
+        return cls.from_rows(prompts, settings=settings, **fields)
 
     @property
     def prompts(self) -> Tensor:
@@ -379,10 +375,10 @@ class Samples(ModelOutput):
         names = ["root_keys", "inputs_digest", "max_length", "vocab_size", "expansions"]
         names += ["reference_tokens", "reference_ends"]
         kept = {name: getattr(self, name) for name in names}
-        return self._laid_out(self.prompts, settings=dict(self.settings), **kept, **fields)
+        return self.from_rows(self.prompts, settings=dict(self.settings), **kept, **fields)
 
     @classmethod
-    def _laid_out(cls, prompts: Tensor | None = None, **fields: Any) -> Samples:
+    def from_rows(cls, prompts: Tensor | None = None, **fields: Any) -> Samples:
         """Cut the fields to the longest row, pad the tokens, and derive the two flat fields."""
         lengths = fields["lengths"]
         longest = int(lengths.max()) if lengths.numel() else 0

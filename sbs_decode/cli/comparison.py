@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sbs_decode.cli.records import Record, finite
+from sbs_decode.cli.records import METRICS, Record, finite
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.comparison import difference_interval, paired_bootstrap
 from sbs_decode.estimators.intervals import Range
 from sbs_decode.jobs import journal
 from sbs_decode.text.files import file_name, read_lines
-
-_METRICS = ("bleu", "chrf", "entropy")
 
 
 class Run(NamedTuple):
@@ -84,10 +82,7 @@ def compare(first: Run, second: Run) -> Record:
     }
     about = {"kind": "comparison", "sentences": len(first.sentences), "level": level}
     return (
-        about
-        | {name: figures(name) for name in _METRICS}
-        | systems
-        | {"signatures": first.mean["signatures"]}
+        about | {name: figures(name) for name in METRICS} | systems | {"signatures": first.mean["signatures"]}
     )
 
 
@@ -120,7 +115,7 @@ def _is_of_evaluate(record: Record) -> bool:
             pass
         case _:
             return False
-    return all(_is_estimate(record.get(metric)) for metric in _METRICS)
+    return all(_is_estimate(record.get(metric)) for metric in METRICS)
 
 
 def _is_estimate(figures: object) -> bool:

@@ -6,7 +6,7 @@ from statistics import fmean
 from sbs_decode.cli import estimates, options
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.job import Job
-from sbs_decode.cli.records import Record
+from sbs_decode.cli.records import METRICS, Record
 from sbs_decode.cli.tables import ESTIMATES_HEADER, estimates_row
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import composed, expected_score, sentence_scores
@@ -16,7 +16,6 @@ from sbs_decode.text.files import file_name, read_aligned
 from sbs_decode.text.inputs import Input, parse_inputs
 from sbs_decode.text.parallel import choose_tokenizer, references_by_line
 
-_METRICS = ("bleu", "chrf", "entropy")
 _MASSES = ("covered_mass", "truncated_mass")
 
 
@@ -53,15 +52,11 @@ class Evaluation(Job):
             name: expected_score(samples, texts, references, name, level=level, **options)
             for name, options in self._options.items()
         } | {"entropy": samples.entropy(level=level)}
-        truncated = samples.estimate(samples.truncated)
         return [
             {"kind": "sentence"}
-            | {name: estimates.figures(found[name], row) for name in _METRICS}
-            | {
-                "covered_mass": float(truncated.covered_mass[row]),
-                "truncated_mass": float(truncated.value[row]),
-            }
-            | {"state": {name: estimates.state(found[name], row) for name in _METRICS}}
+            | {name: estimates.figures(found[name], row) for name in METRICS}
+            | {name: float(getattr(found["entropy"], name)[row]) for name in _MASSES}
+            | {"state": {name: estimates.state(found[name], row) for name in METRICS}}
             for row in range(len(lines))
         ]
 
@@ -72,7 +67,7 @@ class Evaluation(Job):
         # In line order, so that the sums round alike however the run was split.
         records = [self._collected[line] for line in sorted(self._collected)]
         level = self.settings["level"]
-        means = {name: estimates.mean([each["state"][name] for each in records], level) for name in _METRICS}
+        means = {name: estimates.mean([each["state"][name] for each in records], level) for name in METRICS}
         # A signature depends on the references only through their number.
         groups = list({len(group): group for group in self.references if group}.values())
         signatures = {
@@ -81,7 +76,7 @@ class Evaluation(Job):
         }
         return (
             {"kind": "mean", "sentences": len(records)}
-            | {name: estimates.figures(means[name], ()) for name in _METRICS}
+            | {name: estimates.figures(means[name], ()) for name in METRICS}
             | {name: fmean(each[name] for each in records) for name in _MASSES}
             | {"level": level, "signatures": signatures, "references_digest": digest(self.references)}
         )

@@ -5,6 +5,9 @@ from typing import Any
 
 Record = dict[str, Any]
 
+METRICS = ("bleu", "chrf", "entropy")
+"""What `evaluate` estimates."""
+
 
 def finite(value: float) -> float | None:
     """JSON has no infinity."""

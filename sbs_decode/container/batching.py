@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sbs_decode.container.fields import BATCHED, field_names, joined, mapped
+from sbs_decode.core.checks import as_python
 from sbs_decode.core.devices import float64_device
 from sbs_decode.errors import InputError, InputTypeError
 
@@ -76,7 +77,7 @@ def _as_index(inputs: Any, batch_size: int) -> Tensor:
     if isinstance(inputs, slice):
         return torch.tensor(range(batch_size)[inputs], dtype=torch.long, device="cpu")
     try:
-        index = torch.atleast_1d(torch.tensor(_as_list(inputs), device="cpu"))
+        index = torch.atleast_1d(torch.tensor(as_python(inputs), device="cpu"))
         if index.ndim > 1:
             raise IndexError(f"got shape {list(index.shape)}")
         return searches[index] if len(index) else searches[:0]
@@ -85,10 +86,6 @@ def _as_index(inputs: Any, batch_size: int) -> Tensor:
             f"`select` takes an index below {batch_size}, a list of them, a slice or a mask "
             f"of length {batch_size}: {error}"
         ) from None
-
-
-def _as_list(inputs: Any) -> Any:
-    return inputs.tolist() if hasattr(inputs, "tolist") else inputs
 
 
 def _seed_per_search(samples: Samples) -> list[int]:

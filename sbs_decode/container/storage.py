@@ -20,6 +20,7 @@ from torch import Tensor
 from transformers import WatermarkingConfig
 
 from sbs_decode.container.fields import BATCHED, field_names, mapped
+from sbs_decode.core.checks import as_python
 from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.jobs import journal
@@ -108,7 +109,7 @@ def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str
 
 
 def _encoded(value: Any, setting: str) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = as_python(value)
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, list):

@@ -9,6 +9,11 @@ from sbs_decode.errors import InputError
 MAX_K = 100_000
 
 
+def as_python(value: Any) -> Any:
+    """A tensor or an array as Python's own numbers and lists, and any other value as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
         raise InputError(f"{name} must be an integer of at least {least}, got {value!r}")
@@ -16,7 +21,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 def counts_per_input(name: str, value: Any, batch_size: int, least: int = 1) -> list[int]:
     """One count for each input, from that or from one for all."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = as_python(value)
     counts = list(value) if isinstance(value, list | tuple) else [value] * batch_size
     if len(counts) != batch_size:
         raise InputError(

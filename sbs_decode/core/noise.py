@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from sbs_decode.core.checks import as_python
 from sbs_decode.errors import InputError, InputTypeError
 
 Seed = int | Sequence[int] | Tensor | None
@@ -67,7 +68,7 @@ def resolve_seed(seed: Seed) -> int | list[int]:
     """The seed as plain integers. A missing one is drawn from torch's global generator."""
     if seed is None:
         return int(torch.randint(2**63 - 1, (), device="cpu"))
-    values = seed.tolist() if hasattr(seed, "tolist") else seed
+    values = as_python(seed)
     try:
         return [*map(operator.index, values)] if isinstance(values, Sequence) else operator.index(values)
     except TypeError:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sbs_decode.core.checks import as_python
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.estimators.arguments import Sample
 from sbs_decode.estimators.keyed import weigh
@@ -60,5 +61,5 @@ def keys_by_input(keys: Any, valid: Tensor) -> list[list[Hashable]]:
 
 def _plain(value: Any) -> Any:
     """Tensors hash by identity, so equal ones would not be grouped. NaN is how an array says None."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = as_python(value)
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -10,6 +10,7 @@ from typing import Any
 
 from sbs_decode.errors import GrammarError, InputTypeError
 from sbs_decode.extras import import_extra
+from sbs_decode.text.inputs import is_valid_text
 
 # By default llguidance allows one tokenisation of a fixed string, which would leave out part of its mass.
 _ALL_TOKENISATIONS = '\n%llguidance {"no_forcing": true}\n'
@@ -88,7 +89,7 @@ def _check_strings(name: str, values: list[Any]) -> None:
     for value in values:
         if not isinstance(value, str):
             raise InputTypeError(f"{name} must be a string, got {value!r}")
-        if re.search("[\ud800-\udfff]", value):
+        if not is_valid_text(value):
             raise GrammarError(f"{name} must be valid Unicode, got {value!r}")
 
 

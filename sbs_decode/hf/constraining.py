@@ -17,7 +17,7 @@ from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.grammars.matching import GrammarConstraint
 from sbs_decode.hf import compat
 from sbs_decode.hf.generate.callbacks import allowed_mask
-from sbs_decode.hf.generate.request import Request
+from sbs_decode.hf.generate.request import Request, token_ids
 from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
 from sbs_decode.samples import Samples
 from sbs_decode.strategies.best_first import Constraint
@@ -103,11 +103,11 @@ class Restriction:
         config = request.config
         # BART and its kin write their BOS themselves.
         openers = (
-            _ids(config.forced_bos_token_id)
-            + _ids(config.bos_token_id) * request.model.config.is_encoder_decoder
+            token_ids(config.forced_bos_token_id)
+            + token_ids(config.bos_token_id) * request.model.config.is_encoder_decoder
         )
         return GrammarConstraint(
-            grammar, self.tokenizer, texts(request, self.tokenizer), _ids(config.eos_token_id), openers
+            grammar, self.tokenizer, texts(request, self.tokenizer), token_ids(config.eos_token_id), openers
         )
 
 
@@ -177,7 +177,3 @@ class _AllOf:
 
 def _is_catalogue(processor: Any) -> bool:
     return type(processor) is PrefixConstrainedLogitsProcessor
-
-
-def _ids(setting: Any) -> list[int]:
-    return [] if setting is None else torch.as_tensor(setting).flatten().tolist()

@@ -1,6 +1,5 @@
 """`extend`: continue a sample without repeating a sequence."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,11 +57,9 @@ def extend(
         if samples.trail is not None and "callbacks" not in samples.settings:
             engine = ModelEngine().prefill(restriction.applied_to(request), max(1, *counts), repeats)
             return continue_search(engine, samples, counts, tolerance)
-        keys = samples["root_keys"].reshape(-1, repeats)
+        keys, sizes = samples["root_keys"].reshape(-1, repeats), widths_after(samples, counts)
         if samples is not draws:
-            sizes = [*map(operator.add, draws["keys_wanted"].tolist(), counts)]
             return selected_search(request, keys, sizes, selection, restriction, earlier=draws)
-        sizes = widths_after(samples, counts)
         engine = ModelEngine().prefill(restriction.applied_to(request), max(sizes), repeats)
         longer = look_ahead_search(engine, keys, max(sizes))
         return longer if min(sizes) == max(sizes) else longer.cut(sizes)

@@ -57,6 +57,9 @@ def continue_search(engine: Engine, first: Samples, n: Sequence[int], tolerance:
 
 def widths_after(first: Samples, n: Sequence[int]) -> list[int]:
     """The rows that each input takes after n more. Fillers for which no sequence was left still count."""
-    is_whole = first["log_unsampled_mass"] == -math.inf
-    widths = first.valid.sum(1).masked_fill(is_whole, first.valid.shape[1])
+    if first.draws is not None:
+        widths = first.draws["keys_wanted"]
+    else:
+        is_whole = first["log_unsampled_mass"] == -math.inf
+        widths = first.valid.sum(1).masked_fill(is_whole, first.valid.shape[1])
     return [width + count for width, count in zip(widths.tolist(), n, strict=True)]

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 import torch.nn.functional as F
 
-from sbs_decode.core.checks import MAX_K, check_count
+from sbs_decode.core.checks import MAX_K, as_python, check_count
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.samples import Samples
 
@@ -239,7 +239,7 @@ def _log_mass_left(draws: Samples) -> list[list[float]]:
 
 def _hashable(key: Any) -> Hashable:
     """The key in a form that hashes by value, so that `json.loads` can be a key function."""
-    key = key.tolist() if hasattr(key, "tolist") else key
+    key = as_python(key)
     if isinstance(key, Mapping):
         return Mapping, frozenset((name, _hashable(value)) for name, value in key.items())
     if isinstance(key, list | tuple):

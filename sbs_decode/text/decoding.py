@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from sbs_decode.core.checks import as_python
 from sbs_decode.text.languages import language_tags
 
 _FRAMING = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
@@ -66,7 +67,7 @@ def _framing_tokens(tokenizer: Any, settings: Mapping[str, Any]) -> set[int]:
     for name in _FRAMING:
         value: Any
         for value in (getattr(tokenizer, name, None), settings.get(name)):
-            value = value.tolist() if hasattr(value, "tolist") else value
+            value = as_python(value)
             named.update(value if isinstance(value, Sequence) else [value])
 
     def is_special(token: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from sbs_decode.core.checks import as_python
 from sbs_decode.errors import InputError, InputTypeError, PositionLimitError
 from sbs_decode.text.languages import Languages
 from sbs_decode.text.prompts import Prompter
@@ -67,4 +68,4 @@ def _is_prompt(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
+    return list(value) if isinstance(value, tuple) else as_python(value)

@@ -101,10 +101,7 @@ def extend(engine: VLLM, samples: Samples, inputs: Any = None, *, n: Any, **argu
     origins = call.origins.repeat_interleave(recorded["repeats"])
     if call.settings != generation_settings(recorded) or not origins.equal(draws["inputs_digest"].cpu()):
         raise ChangedModelError
-    if samples is draws:
-        sizes = widths_after(samples, counts)
-    else:
-        sizes = [size + count for size, count in zip(draws["keys_wanted"].tolist(), counts, strict=True)]
+    sizes = widths_after(samples, counts)
     return _probed(
         engine, call.batch(recorded["seed"], recorded["repeats"], sizes, selection, draws.to("cpu")).run
     )

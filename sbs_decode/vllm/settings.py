@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from sbs_decode.core.checks import check_count, check_temperature
+from sbs_decode.core.checks import as_python, check_count, check_temperature
 from sbs_decode.errors import InputError, UnsupportedSettingError
 from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, STRUCTURAL
 from sbs_decode.hf.limits import default_max_new_tokens
@@ -57,7 +57,7 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
 
     def value_of(name: str) -> Any:
         value: Any = given.get(name, getattr(defaults, name, None))
-        return value.tolist() if hasattr(value, "tolist") else value
+        return as_python(value)
 
     ends, stops = _as_list(value_of("eos_token_id")), _as_list(value_of("stop_strings"))
     for token in ends:

@@ -180,10 +180,14 @@ def _prepare_arguments(model: Any, arguments: dict[str, Any], loop: DecodingLoop
     )
 
 
+def token_ids(setting: Any) -> list[int]:
+    """The tokens of a setting that may hold none, one or several."""
+    return [] if setting is None else torch.as_tensor(setting).flatten().tolist()
+
+
 def _first_token(*choices: Any) -> int:
     """The first token of the first choice that has one, or 0."""
-    given = (torch.as_tensor(tokens).flatten() for tokens in choices if tokens is not None)
-    return next((int(tokens[0]) for tokens in given if len(tokens)), 0)
+    return next((token for choice in choices for token in token_ids(choice)), 0)
 
 
 def _fit_into_positions(request: Request) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from sbs_decode.core.checks import check_temperature
+from sbs_decode.core.checks import as_python, check_temperature
 from sbs_decode.errors import UnsupportedError, UnsupportedSettingError
 from sbs_decode.hf import compat
 
@@ -185,7 +185,7 @@ def settings_in_force(
         if (value := getattr(config, name)) is None:  # it may have moved into a processor or a criterion
             value = passed_or_default(name, model, arguments)
         if value is not None or _checkpoint_default(name, model) is not None:
-            settings[name] = value.tolist() if hasattr(value, "tolist") else value
+            settings[name] = as_python(value)
     # Code is not recorded, so the settings only name what a replay must be given again.
     if callbacks := [name for name in _CALLBACKS if arguments.get(name)]:
         settings["callbacks"] = callbacks

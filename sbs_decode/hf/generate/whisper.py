@@ -34,7 +34,5 @@ def for_one_window(model: Any, arguments: dict[str, Any], settings: dict[str, An
             "with `return_timestamps`, Whisper decodes again from the last timestamp, which a sample cannot: "
             "pass `force_unique_generate_call=True` to sample its first pass alone"
         )
-    return {
-        "force_unique_generate_call": True,
-        "temperature": settings["temperature"],
-    }  # it ignores a config's
+    # Whisper ignores the temperature in a config.
+    return {"force_unique_generate_call": True, "temperature": settings["temperature"]}
