@@ -1,160 +1,141 @@
-"""Time five workloads against stock `generate`, interleaved, with new inputs for each seed."""
+"""Time six workloads beside stock `generate`, CTranslate2 and vLLM, interleaved, on new inputs for each seed.
+
+float32 runs against CTranslate2's float32, and bfloat16 against its int8 and against vLLM's bfloat16.
+The file goes through the command, which counts as optimized. The profile is of the first seed.
+"""
 
 import copy
+import math
 import multiprocessing
 import random
-from collections import defaultdict
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from operator import sub
 from pathlib import Path
-from statistics import mean
-from typing import NamedTuple
 
 import ctranslate2_peer
+import floors
 import measuring
 import torch
-from measuring import SMOLLM, T5, measure, print_table
-from transformers import AutoTokenizer
+import vllm_peer
+import workloads
+from benchmark_tables import CTRANSLATE2, VLLM, Result, report
+from measuring import SMOLLM, T5, Cost, measure
+from workloads import COMPILED, DEFAULT, OPTIMIZED, STOCK, WORKLOADS
 
 import sbs_decode
-from sbs_decode.text.files import read_lines
 
 
-class Workload(NamedTuple):
-    model: str
-    k: int
-    temperature: float
-    max_new_tokens: int
-    sentences: int = 1
-    max_words: int = 1000
-    prompt_tokens: int = 0
+@cache
+def load_models(*arguments):
+    model = measuring.load(*arguments)
+    return model, sbs_decode.optimize(copy.deepcopy(model))
 
 
-WORKLOADS = {
-    "batch": Workload(T5, 10, 0.5, 128, sentences=8),
-    "single": Workload(T5, 10, 0.5, 128, max_words=12),
-    "wide": Workload(T5, 250, 0.2, 128, max_words=20),
-    "long-prompt": Workload(SMOLLM, 16, 1.0, 32, prompt_tokens=512),
-    "short-prompt": Workload(SMOLLM, 16, 1.0, 64, prompt_tokens=16),
-}
-STOCK = ("stock sampling", "stock beam", "stock beam sampling")
-COMPILED, CTRANSLATE2 = "compiled sampling", "CTranslate2 beam"
-OURS = ("default", "optimized")
+class Contest:
+    """The modes and the peer that run one workload in one dtype."""
+
+    def __init__(self, workload, dtype, args, peers):
+        self.workload, self.args, self.result = workload, args, Result()
+        if workload.is_file:
+            self.calls = {OPTIMIZED: partial(workloads.sample_file, dtype, args.device)}
+        else:
+            model, optimized = load_models(workload.model, args.device, dtype, args.random_weights)
+            self.calls = {
+                mode: partial(workloads.generate, optimized if mode == OPTIMIZED else model, mode)
+                for mode in args.modes
+            }
+        if workload.model == T5 and CTRANSLATE2 in peers:
+            compute_type = ctranslate2_peer.COMPUTE_TYPES[dtype]
+            self.result.peer = f"{CTRANSLATE2} {compute_type}"
+            self.peer = lambda workload, ids: peers[CTRANSLATE2](
+                compute_type, ids, workload.k, workload.max_new_tokens
+            )
+        elif workload.model == SMOLLM and dtype == "bfloat16" and VLLM in peers:
+            self.result.peer = f"{VLLM} {dtype}"
+            self.peer = lambda workload, ids: Cost(
+                peers[VLLM](*ids, workload.k, workload.temperature, workload.max_new_tokens), math.nan
+            )
+        self.modes = [*self.calls, *filter(None, [self.result.peer])]
+        self.result.costs.update({mode: [] for mode in self.modes})
+
+    def warm_up(self, spare_inputs, rounds):
+        short = self.workload._replace(max_new_tokens=2)
+        if self.result.peer:
+            self.peer(short, spare_inputs.ids()[: ctranslate2_peer.BATCH_SIZE])
+        if self.workload.is_file:
+            one_line = spare_inputs._replace(sentences=["Yes."])
+            self.start_up = partial(self.calls[OPTIMIZED], short, one_line, 0)
+            self.result.start_up = min(measure(self.start_up, self.args.device) for _ in range(3))
+            return
+        for mode, call in self.calls.items():
+            call(short, spare_inputs, 0)
+            if self.args.device.type != "cpu" and mode in (COMPILED, OPTIMIZED):
+                for seed, inputs in rounds.items():  # these compile and record a graph for each new shape
+                    call(self.workload, inputs, seed)
+
+    def time(self, mode, inputs, seed):
+        if mode == self.result.peer:
+            self.result.costs[mode].append(self.peer(self.workload, inputs.ids()))
+            return
+        outputs = []
+        has_rows = mode == OPTIMIZED and self.args.device.type == "cpu" and not workloads.IS_FIRST_RELEASE
+        with floors.counting_rows() if has_rows else nullcontext() as rows:
+            call = partial(self.calls[mode], self.workload, inputs, seed)
+            cost = measure(lambda: outputs.append(call()), self.args.device)
+        if start_up := self.result.start_up:
+            cost = cost._replace(seconds=cost.seconds - start_up.seconds)
+        self.result.costs[mode].append(cost)
+        if has_rows:
+            self.result.rows += sum(rows)
+            self.result.nodes += floors.trie_nodes(workloads.sequences(*outputs))
+
+    def profile(self, inputs, seed):
+        if OPTIMIZED in self.calls and self.args.device.type == "cpu":
+            profile = floors.profiled(partial(self.calls[OPTIMIZED], self.workload, inputs, seed))
+            if self.workload.is_file:
+                profile = floors.Profile(*map(sub, profile, floors.profiled(self.start_up)))
+            self.result.profile = profile
 
 
-def draw_inputs(workload, lines, seed):
-    rng, tokenizer = random.Random(seed), AutoTokenizer.from_pretrained(workload.model)
-    if workload.prompt_tokens:
-        start = rng.randrange(len(lines))
-        text = " ".join(lines[(start + i) % len(lines)] for i in range(100))
-        return tokenizer([text], return_tensors="pt", truncation=True, max_length=workload.prompt_tokens)
-    fitting = [line for line in lines if 5 <= len(line.split()) <= workload.max_words]
-    texts = [f"translate English to French: {line}" for line in rng.choices(fitting, k=workload.sentences)]
-    return tokenizer(texts, return_tensors="pt", padding=True)
-
-
-def random_inputs(workload, seed):
-    shape = (workload.sentences, workload.prompt_tokens or min(32, 2 * workload.max_words))
-    ids = torch.randint(3, 32000, shape, generator=torch.Generator().manual_seed(seed))
-    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-
-
-def generate_calls(model, optimized, workload, inputs, seed, with_compiled):
-    common = {**inputs, "num_return_sequences": workload.k, "max_new_tokens": workload.max_new_tokens}
-    beam = {"num_beams": workload.k, "length_penalty": 0.0}
-    sampling = {"do_sample": True, "temperature": workload.temperature, "top_k": 0}
-    ours = {"strategy": "stochastic_beam", "temperature": workload.temperature, "seed": seed}
-    ours["return_dict_in_generate"] = True
-    modes = [(model, sampling), (model, beam), (model, beam | sampling), (model, ours), (optimized, ours)]
-    modes = dict(zip(STOCK + OURS, modes, strict=True))
-    if with_compiled:  # with a static cache, `generate` compiles its step on a GPU
-        modes[COMPILED] = model, sampling | {"cache_implementation": "static"}
-    return {name: partial(each.generate, **common, **settings) for name, (each, settings) in modes.items()}
-
-
-def count_work(call, model):
-    """A call's forward rows, the nodes of its samples' trie, and the seconds of its linear layers alone."""
-    products = []
-    hooks = [
-        module.register_forward_pre_hook(
-            lambda layer, args: products.append((layer, args[0].shape[:-1].numel()))
-        )
-        for module in model.modules()
-        if isinstance(module, torch.nn.Linear)
-    ]
-    samples = call()
-    for hook in hooks:
-        hook.remove()
-
-    shapes = {(rows, layer.in_features) for layer, rows in products}
-    operands = {shape: torch.randn(shape, dtype=model.dtype, device=model.device) for shape in shapes}
-
-    @torch.inference_mode()
-    def multiply():
-        for layer, rows in products:
-            layer.forward(operands[rows, layer.in_features])
-
-    nodes = sum(
-        len({tuple(ids[:end]) for ids, length in zip(*row, strict=True) for end in range(length)})
-        for row in zip(samples.tokens.tolist(), samples.lengths.tolist(), strict=True)
-    )
-    forward_rows = sum(rows for layer, rows in products if layer.out_features == model.config.vocab_size)
-    return forward_rows, nodes, measuring.seconds(multiply, model.device)
-
-
-def prepare(workload, args):
-    """The models, and for each seed the inputs and each mode's call, all warm."""
-    model = measuring.load(workload.model, args)
-    optimized = sbs_decode.optimize(copy.deepcopy(model))
-    rounds = []
-    for seed in args.seeds:
-        inputs = (
-            random_inputs(workload, seed)
-            if args.random_weights
-            else draw_inputs(workload, read_lines(args.source), seed)
-        )
-        inputs = {name: tensor.to(args.device) for name, tensor in inputs.items()}
-        calls = generate_calls(model, optimized, workload, inputs, seed, args.compiled)
-        if not rounds:
-            for call in calls.values():
-                call(max_new_tokens=2)
-        if args.device.type != "cpu":  # these compile, and then record a graph, for each new shape
-            for name in calls.keys() & {COMPILED, "optimized"}:
-                calls[name]()
-        rounds.append((seed, inputs, calls))
-    return optimized, rounds
-
-
-def run_workload(name, args, peer_process=None, turn=nullcontext):
-    """Each mode's cost for each seed, and on a CPU our work for each seed. It is timed during its `turn`."""
+def run_workload(name, args, peers=(), turn=nullcontext):
+    """The result in each dtype. Only its `turn` is timed."""
     sbs_decode.install()
     workload = WORKLOADS[name]
+    if workload.is_file:
+        workload = workload._replace(sentences=args.lines)
     if args.random_weights:  # such a model never stops by itself
-        workload = workload._replace(
-            max_new_tokens=min(workload.max_new_tokens, 4 if args.random_weights == "tiny" else 64)
-        )
-    optimized, rounds = prepare(workload, args)
+        limit = 4 if args.random_weights == "tiny" else 64
+        workload = workload._replace(max_new_tokens=min(workload.max_new_tokens, limit))
+        draw = partial(workloads.random_inputs, workload)
+    else:
+        lines = [line.rstrip() for line in args.source.read_text("utf-8").split("\n") if line.strip()]
+        draw = partial(workloads.draw_inputs, workload, lines)
+    rounds = {seed: draw(seed, args.device) for seed in args.seeds}
+
+    contests = {dtype: Contest(workload, dtype, args, peers) for dtype in args.dtype}
+    for contest in contests.values():
+        contest.warm_up(draw(max(args.seeds) + 1, args.device), rounds)
+    entries = [(contest, mode) for contest in contests.values() for mode in contest.modes]
     with turn():
-        return time_rounds(workload, optimized, rounds, args, peer_process)
+        for seed, inputs in rounds.items():
+            for contest, mode in random.Random(seed).sample(entries, len(entries)):
+                contest.time(mode, inputs, seed)
+        for contest in contests.values() if args.profile else ():
+            contest.profile(rounds[args.seeds[0]], args.seeds[0])
+    return {(name, dtype): contest.result for dtype, contest in contests.items()}
 
 
-def time_rounds(workload, optimized, rounds, args, peer_process):
-    costs, work = defaultdict(list), []
-    for seed, inputs, calls in rounds:
-        for name in random.Random(seed).sample(list(calls), len(calls)):
-            torch.manual_seed(seed)
-            costs[name].append(measure(calls[name], args.device))
-        if args.ctranslate2 and workload.model == T5:
-            rows = zip(inputs["input_ids"], inputs["attention_mask"].bool(), strict=True)
-            sources = [ids[mask].tolist() for ids, mask in rows]
-            settings = workload.k, workload.max_new_tokens
-            costs[CTRANSLATE2].append(
-                peer_process.submit(ctranslate2_peer.beam_search, args, sources, *settings).result()
-            )
-        if args.device.type == "cpu":
-            work.append(count_work(calls["optimized"], optimized))
-    return costs, work
+def run_in_sequence(args):
+    models, peers = {WORKLOADS[name].model for name in args.workloads}, {}
+    with ExitStack() as stack:
+        if args.ctranslate2 and T5 in models:
+            peers[CTRANSLATE2] = stack.enter_context(ctranslate2_peer.searcher(args.device))
+        if args.vllm and SMOLLM in models and "bfloat16" in args.dtype:
+            peers[VLLM] = stack.enter_context(vllm_peer.sampler(args.vllm, SMOLLM, torch.get_num_threads()))
+        # CTranslate2 may still be converting its model. Its workloads come first, and their warm-up waits.
+        return [run_workload(name, args, peers) for name in args.workloads]
 
 
 @contextmanager
@@ -170,84 +151,45 @@ def run_together(args):
     with context.Manager() as manager, ProcessPoolExecutor(len(args.workloads), context) as pool:
         barrier = manager.Barrier(len(args.workloads))
         turn = partial(_turn, barrier, manager.Lock())
-        futures = {name: pool.submit(run_workload, name, args, turn=turn) for name in args.workloads}
-        done, _ = wait(futures.values(), return_when=FIRST_EXCEPTION)
+        futures = [pool.submit(run_workload, name, args, turn=turn) for name in args.workloads]
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
         barrier.abort()  # after a failure, the others would wait for ever
         for future in done:
             future.result()
-        return {name: future.result() for name, future in futures.items()}
+        return [future.result() for future in futures]
 
 
-def speed_up(costs, peers, ours):
-    """The fastest peer's total time over ours, with the range over the seeds."""
-    seconds = {name: [cost.seconds for cost in each] for name, each in costs.items()}
-    if not seconds.keys() >= set(peers):
-        return ""
-    theirs = min((seconds[name] for name in peers), key=sum)
-    ratios = [their / our for their, our in zip(theirs, seconds[ours], strict=True)]
-    return f"{sum(theirs) / sum(seconds[ours]):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
+def parse_arguments():
+    parser = measuring.parser(__doc__, dtypes=["float32", "bfloat16"])
+    add, modes = parser.add_argument, [*STOCK, DEFAULT, OPTIMIZED]
+    examples = Path(__file__).parents[1] / "examples" / "sentences.en"
+    add("--source", type=Path, default=examples, help="English sentences")
+    add("--workloads", nargs="+", choices=WORKLOADS)
+    add("--lines", type=int, default=WORKLOADS["file"].sentences, help="of the file")
+    add("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    add("--modes", nargs="+", choices=[*modes, COMPILED], default=modes, help=f"(default: not {COMPILED})")
+    add("--ctranslate2", action="store_true", help="add that peer, which must be installed")
+    add("--vllm", type=Path, metavar="VENV", help="add that peer, from the environment of vllm_server.sh")
+    add("--no-profile", dest="profile", action="store_false", help="save a second call of each workload")
+    add("--together", action="store_true", help="compile all workloads at once, with memory for all")
+    args = parser.parse_args()
 
-
-def report(results):
-    modes = [
-        mode
-        for mode in (*STOCK, COMPILED, CTRANSLATE2, *OURS)
-        if any(mode in costs for costs, _ in results.values())
-    ]
-    for title, cell in {
-        "Mean seconds": lambda costs: f"{mean(cost.seconds for cost in costs):.2f}",
-        "Peak MB": lambda costs: f"{max(cost.megabytes for cost in costs):.0f}",
-    }.items():
-        rows = [
-            [name, *(cell(costs[mode]) if mode in costs else "" for mode in modes)]
-            for name, (costs, _) in results.items()
-        ]
-        print_table([title, *modes], rows)
-
-    peers = {"fastest stock": STOCK, "beam sampling": STOCK[2:]}
-    peers |= {peer: [peer] for peer in (COMPILED, CTRANSLATE2) if peer in modes}
-    print_table(
-        ["Speed-up", *(f"{ours} over {peer}" for peer in peers for ours in OURS)],
-        [
-            [name, *(speed_up(costs, each, ours) for each in peers.values() for ours in OURS)]
-            for name, (costs, _) in results.items()
-        ],
-    )
-
-    rows = []
-    for name, (costs, work) in results.items():
-        if work:
-            forward_rows, nodes, floor = map(sum, zip(*work, strict=True))
-            seconds = sum(cost.seconds for cost in costs["optimized"])
-            rows.append([name, f"{forward_rows / nodes:.2f}", f"{seconds / floor:.2f}"])
-    if rows:
-        print_table(["Work", "forward rows / trie nodes", "optimized time / its linear layers alone"], rows)
+    possible = [name for name, each in WORKLOADS.items() if not (each.is_file and args.random_weights)]
+    if set(args.workloads or ()) - set(possible):
+        parser.error("the file needs the pretrained checkpoint")
+    args.workloads = [name for name in possible if name in (args.workloads or possible)]
+    if (args.ctranslate2 or args.vllm) and (args.random_weights or args.together):
+        parser.error("the peers run the pretrained checkpoints, one workload after another")
+    if args.vllm and not (args.vllm / "bin" / "python").exists():
+        parser.error(f"{args.vllm} is no virtual environment: `scripts/vllm_server.sh true` makes one")
+    return args
 
 
 def main():
-    parser = measuring.parser(__doc__)
-    parser.add_argument(
-        "--source", default=Path(__file__).parents[1] / "examples/sentences.en", help="English sentences"
-    )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    ctranslate2_peer.add_option(parser)
-    parser.add_argument(
-        "--compiled", action="store_true", help="add stock sampling with a static cache, which a GPU compiles"
-    )
-    parser.add_argument(
-        "--together", action="store_true", help="compile all workloads at once, with memory for all"
-    )
-    args = parser.parse_args()
-    if args.ctranslate2 and (args.random_weights or args.together):
-        parser.error("--ctranslate2 runs the pretrained checkpoint, one workload after another")
-
-    print(measuring.describe(args), end="\n\n")
-    if args.together:
-        report(run_together(args))
-        return
-    with ctranslate2_peer.process() as peer_process:
-        report({name: run_workload(name, args, peer_process) for name in args.workloads})
+    args = parse_arguments()
+    print(measuring.describe(args), end="\n\n", flush=True)
+    parts = run_together(args) if args.together else run_in_sequence(args)
+    report({key: result for part in parts for key, result in part.items()})
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def step_cost(args):
 
 
 def growth(args):
-    model = measuring.load(T5, args)
+    model = measuring.load(T5, args.device, args.dtype, args.random_weights)
     large_vocabulary = copy.deepcopy(model)
     large_vocabulary.resize_token_embeddings(10 * model.config.vocab_size, mean_resizing=False)
 
@@ -122,14 +122,14 @@ def memory(args):
     buffers = measure(search, args.device).megabytes / (4e-6 * k * vocab_size)
     print(f"k={k:,} and V={vocab_size:,}: the peak is {buffers:.2f} times one step's logits\n")
 
-    model, ids = measuring.load(SMOLLM, args), torch.randint(3, 32000, (1, 2000), device=args.device)
+    model = measuring.load(SMOLLM, args.device, args.dtype, args.random_weights)
+    ids = torch.randint(3, 32000, (1, 2000), device=args.device)
     settings = {"num_beams": 64, "num_return_sequences": 64, "max_new_tokens": 4}
     sbs_decode.sample(model, ids[:, :4], k=2, max_new_tokens=2)  # weights that are mapped from disk load now
-    costs = {
-        "sample": measure(partial(sbs_decode.sample, model, ids, **settings), args.device),
-        "stock beam": measure(partial(model.generate, ids, **settings), args.device),
-        "optimize, once": measure(partial(sbs_decode.optimize, model), args.device),
-    }
+    costs = {"sample": measure(partial(sbs_decode.sample, model, ids, **settings), args.device)}
+    if args.stock_beam:
+        costs["stock beam"] = measure(partial(model.generate, ids, **settings), args.device)
+    costs["optimize, once"] = measure(partial(sbs_decode.optimize, model), args.device)
     print_table(
         ["SmolLM2, 2,000 + 4 tokens, k=64", "seconds", "peak MB"],
         [[name, f"{s:.2f}", f"{mb:.0f}"] for name, (s, mb) in costs.items()],
@@ -140,6 +140,9 @@ def main():
     parts = {part.__name__: part for part in (selection, step_cost, growth, memory)}
     parser = measuring.parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument(
+        "--stock-beam", action="store_true", help="add its memory, which takes 10 GB and minutes on a CPU"
+    )
     args = parser.parse_args()
     print(measuring.describe(args), end="\n\n")
     for name in args.parts:

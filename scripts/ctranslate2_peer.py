@@ -1,53 +1,60 @@
-"""CTranslate2's beam search on t5-small, as a peer in the benchmarks."""
+"""CTranslate2's beam search on t5-small, as a peer in the benchmark."""
 
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
+import transformers
 from measuring import T5, measure
-from transformers import AutoTokenizer
+
+# Its bfloat16 runs only on a GPU, so on a CPU those who want less than float32 take int8.
+COMPUTE_TYPES = {"float32": "float32", "bfloat16": "int8", "float16": "int8"}
+BATCH_SIZE = 16
 
 
-def add_option(parser):
-    parser.add_argument(
-        "--ctranslate2",
-        nargs="?",
-        const="float32",
-        metavar="TYPE",
-        help="add that peer, which must be installed, in float32 or a compute type such as int8",
-    )
+@contextmanager
+def searcher(device):
+    """A function of the compute type, the sources' token ids, k and the length limit that gives the cost."""
+    # In the caller's process, its OpenMP threads would slow down every later call of torch.
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as process:
+        converted = process.submit(_convert, folder)
+
+        def beam_search(*arguments):
+            converted.result()
+            return process.submit(_beam_search, folder, device, *arguments).result()
+
+        yield beam_search
 
 
-def process():
-    """In the caller's process, its OpenMP threads would slow down every later call of torch."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def _convert(folder):
+    import ctranslate2
+
+    transformers.logging.disable_progress_bar()
+    ctranslate2.converters.TransformersConverter(T5).convert(folder, force=True)
 
 
-def beam_search(args, sources, k, max_new_tokens, batch_size=0):
-    """The cost on lists of token ids. With a `batch_size`, it batches them by length."""
-    translator, tokenizer = _load(args.device, args.ctranslate2)
+def _beam_search(folder, device, compute_type, sources, k, max_new_tokens):
+    translator, tokenizer = _load(folder, device, compute_type)
     translate = partial(
         translator.translate_batch,
         [tokenizer.convert_ids_to_tokens(ids) for ids in sources],
-        max_batch_size=batch_size,
+        max_batch_size=BATCH_SIZE,  # it sorts the sources by length
         beam_size=k,
         num_hypotheses=k,
         length_penalty=0,
         max_decoding_length=max_new_tokens,
     )
-    return measure(translate, args.device)
+    return measure(translate, device)
 
 
 @cache
-def _load(device, compute_type):
+def _load(folder, device, compute_type):
     import ctranslate2
 
-    with tempfile.TemporaryDirectory() as folder:
-        ctranslate2.converters.TransformersConverter(T5).convert(folder, force=True)
-        translator = ctranslate2.Translator(
-            folder, device.type, compute_type=compute_type, intra_threads=torch.get_num_threads()
-        )
-    translator.translate_batch([["</s>"]], max_decoding_length=2)
-    return translator, AutoTokenizer.from_pretrained(T5)
+    threads = torch.get_num_threads()
+    translator = ctranslate2.Translator(folder, device.type, compute_type=compute_type, intra_threads=threads)
+    return translator, transformers.AutoTokenizer.from_pretrained(T5)

@@ -19,6 +19,7 @@ import transformers
 import yaml
 from measuring import SHAPES, T5
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from workloads import COMPILED, DEFAULT, OPTIMIZED, STOCK
 
 ROOT = Path(__file__).parents[1]
 SECONDS_FOR_CHECKS, SECONDS_FOR_BENCHMARK = 150, 310
@@ -145,7 +146,7 @@ def main():
 
     size = ["tiny", "--workloads", "single", "short-prompt", "--seeds", 0] if args.tiny else ["large"]
     benchmark = [ROOT / "scripts" / "benchmark.py", "--device", args.device, "--dtype", "bfloat16"]
-    benchmark += ["--compiled", "--together", "--random-weights", *size]
+    benchmark += ["--modes", *STOCK, COMPILED, DEFAULT, OPTIMIZED, "--together", "--random-weights", *size]
     outcomes.append(run("benchmark", benchmark, SECONDS_FOR_BENCHMARK, args))
     write_report(outcomes, args)
     return int(any(outcome.verdict != "done" for outcome in outcomes))

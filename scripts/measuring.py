@@ -7,7 +7,6 @@ import math
 import re
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,27 +50,26 @@ class Cost(NamedTuple):
     """The peak, above what was in use before the call. NaN on a CPU outside Linux."""
 
 
-def parser(description):
+def parser(description, dtypes=None):
+    """Given default `dtypes`, --dtype takes several."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    several = {"nargs": "+", "default": dtypes} if dtypes else {"default": "float32"}
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], **several)
     parser.add_argument(
         "--random-weights", nargs="?", const="small", choices=SHAPES, help="in place of the checkpoints"
     )
     return parser
 
 
-def load(name, args):
+def load(name, device, dtype, random_weights=None):
     transformers.logging.disable_progress_bar()
     auto = transformers.AutoModelForSeq2SeqLM if name == T5 else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
-    with args.device if args.random_weights else nullcontext():
-        model = (
-            auto.from_config(SHAPES[args.random_weights][name])
-            if args.random_weights
-            else auto.from_pretrained(name)
-        )
-    return model.to(args.device, getattr(torch, args.dtype)).eval()
+    if not random_weights:
+        return auto.from_pretrained(name, dtype=dtype).to(device)
+    with device:
+        return auto.from_config(SHAPES[random_weights][name]).to(getattr(torch, dtype)).eval()
 
 
 def describe(args):
@@ -82,7 +80,8 @@ def describe(args):
     )
     weights = f"{args.random_weights} shapes with random" if args.random_weights else "pretrained"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    return f"{where}, {args.dtype}, {weights} weights, {versions}"
+    dtypes = args.dtype if isinstance(args.dtype, str) else " and ".join(args.dtype)
+    return f"{where}, {dtypes}, {weights} weights, {versions}"
 
 
 def seconds(call, device):

@@ -15,8 +15,8 @@ def test_the_report_runs_on_a_cpu_at_a_tiny_size(tmp_path):
 
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert report.count(": done") == 4
-    assert "optimized over compiled sampling" in report
-    assert re.search(r"\| short-prompt (\| \d+\.\dx \(\S+\) ){6}\|", report)
+    assert "optimized over compiled-sampling" in report
+    assert re.search(r"\| short-prompt \| bfloat16 (\| \d+\.\d\dx \(\S+\) ){6}\|", report)
     figures = re.findall(r"!\[.*\]\((.*)\)", report)
     assert len(figures) == 4
     assert all((tmp_path / figure).stat().st_size > 1000 for figure in figures)

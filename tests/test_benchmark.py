@@ -1,0 +1,54 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sbs_decode
+
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
+import floors
+from benchmark_tables import Result, report
+from measuring import Cost
+
+
+def test_trie_nodes_are_the_prefixes_that_were_scored():
+    assert floors.trie_nodes([[[1, 2, 0], [1, 3, 0], [0]], [[1, 0]]]) == 4 + 2
+
+
+def test_rows_are_counted_as_the_model_saw_them():
+    seen = []
+
+    def step(prefixes):
+        seen.append(len(prefixes.inputs))
+        return torch.zeros(seen[-1], 3)
+
+    model = sbs_decode.SequenceModel(step, lambda prefixes: prefixes.inputs < 0, max_length=3, batch_size=2)
+    with floors.counting_rows() as rows:
+        sbs_decode.stochastic_beam_search(model, 4, seed=0)
+    assert rows == seen == [2, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("operation", "share"),
+    [
+        (lambda x: F.linear(x, x[0, 0]), "products"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), "attention"),
+        (lambda x: x @ x, "attention"),
+    ],
+)
+def test_the_profile_gives_an_operation_to_one_share(operation, share):
+    profile = floors.profiled(lambda: operation(torch.ones(2, 2, 8, 8)))._asdict()
+    assert [name for name in ("products", "attention") if profile[name] > 0] == [share]
+    assert min(profile.values()) >= 0
+
+
+def test_the_report_gives_ratios_of_total_time_and_leaves_out_what_did_not_run(capsys):
+    costs = {"optimized": [Cost(1, 10), Cost(3, 30)], "Peer int8": [Cost(3, 5), Cost(3, 5)]}
+    report({("batch", "bfloat16"): Result(costs, "Peer int8", rows=12, nodes=10)})
+    text = capsys.readouterr().out
+    assert "| batch | bfloat16 | Peer int8 | 1.50x (1.00-3.00) |" in text
+    assert "| batch | bfloat16 | 30 | 5 |" in text
+    assert "| batch | bfloat16 | 1.20 |" in text
+    assert "stock" not in text
