@@ -110,8 +110,7 @@ def run_workload(name, args, peers=(), turn=nullcontext):
         workload = workload._replace(max_new_tokens=min(workload.max_new_tokens, limit))
         draw = partial(workloads.random_inputs, workload)
     else:
-        lines = [line.rstrip() for line in args.source.read_text("utf-8").split("\n") if line.strip()]
-        draw = partial(workloads.draw_inputs, workload, lines)
+        draw = partial(workloads.draw_inputs, workload, measuring.read_lines(args.source))
     rounds = {seed: draw(seed, args.device) for seed in args.seeds}
 
     contests = {dtype: Contest(workload, dtype, args, peers) for dtype in args.dtype}

@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,6 +73,11 @@ def load(name, device, dtype, random_weights=None):
         return auto.from_config(SHAPES[random_weights][name]).to(getattr(torch, dtype)).eval()
 
 
+def read_lines(path):
+    """Not the library's own, whose module differs between the releases that are compared."""
+    return [line.rstrip() for line in path.read_text(encoding="utf-8").rstrip().split("\n")]
+
+
 def describe(args):
     where = (
         torch.cuda.get_device_name(args.device)
@@ -99,8 +105,8 @@ def measure(call, device):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+    for row in chain([header, ["---"] * len(header)], rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print(flush=True)
 
 
