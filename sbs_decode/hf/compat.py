@@ -46,10 +46,11 @@ def prefill(model: Any, input_ids: Tensor, config: GenerationConfig, kwargs: dic
     return _get(model, "_prefill")(input_ids, config, kwargs)
 
 
-def next_step_kwargs(model: Any, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The model's arguments with the new cache, and with masks and positions one token longer."""
+def next_step_kwargs(model: Any, outputs: Any, kwargs: dict[str, Any], count: int = 1) -> dict[str, Any]:
+    """The model's arguments with the new cache, and with masks and positions `count` tokens longer."""
     update = _get(model, "_update_model_kwargs_for_generation")
-    return update(outputs, kwargs, is_encoder_decoder=model.config.is_encoder_decoder)
+    counted = {} if count == 1 else {"num_new_tokens": count}  # not every model's own method takes it
+    return update(outputs, kwargs, is_encoder_decoder=model.config.is_encoder_decoder, **counted)
 
 
 def repeat_inputs(model: Any, input_ids: Tensor, kwargs: dict[str, Any], copies: int) -> tuple[Tensor, Any]:

@@ -54,9 +54,14 @@ def sample_size(k: int | None, arguments: dict[str, Any]) -> int:
     return size
 
 
+def is_sharded(model: Any) -> bool:
+    """Whether each forward pass gathers its weights from other processes."""
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
+
+
 def check_can_run_alone(model: Any, has_seed: bool = True) -> None:
     """Refuse a model whose forward pass needs other processes, unless they will take the same steps."""
-    if is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules())):
+    if is_sharded(model):
         raise UnsupportedError(
             "under FSDP or DeepSpeed ZeRO-3 all processes must take the same steps, and their searches "
             "differ: gather the weights into an unsharded copy of the model, and sample from that"
