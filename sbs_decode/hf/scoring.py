@@ -14,7 +14,7 @@ from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import input_digests
 from sbs_decode.hf.engine.checksum import weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
-from sbs_decode.hf.engine.forcing import forced_logits
+from sbs_decode.hf.engine.forcing import forced_steps
 from sbs_decode.hf.generate.caches import is_cache
 from sbs_decode.hf.generate.callbacks import adapt
 from sbs_decode.hf.generate.gradients import gradients_in_generate
@@ -37,12 +37,18 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
     unused = ["stopping_criteria", "stop_strings"] + ["prefix_allowed_tokens_fn"] * restriction.is_conditional
     arguments = recorded_arguments(model, samples, inputs, generate_kwargs, unused)
     if any(is_cache(name, value) for name, value in arguments.items()):
-        raise InputError("`rescore` runs the whole sequence in one pass: pass the full prompt and no cache")
+        raise InputError("`rescore` runs each sequence from its start: pass the full prompt and no cache")
+
+    # The checksums let the clone use the fast layers of a search, which have no gradient.
+    checksums = None if torch.is_grad_enabled() else weight_checksums(model)
 
     def score(request: Request) -> Tensor:
         def is_same_model() -> bool:
-            digests = input_digests(arguments, len(request.prompts))
-            return torch.equal(origin(digests, weight_checksums(model), samples), samples["inputs_digest"])
+            digests, weights = (
+                input_digests(arguments, len(request.prompts)),
+                checksums or weight_checksums(model),
+            )
+            return torch.equal(origin(digests, weights, samples), samples["inputs_digest"])
 
         log_probs = _log_probs(restriction.applied_to(request), samples)
         if log_probs.requires_grad and not quirks(model).has_gradient_in_eval:
@@ -51,7 +57,10 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
             note_uncovered(samples, log_probs, reason)
         return log_probs
 
-    with borrowed(model) as clone, gradients_in_generate(clone) if torch.is_grad_enabled() else nullcontext():
+    with (
+        borrowed(model, checksums) as clone,
+        gradients_in_generate(clone) if torch.is_grad_enabled() else nullcontext(),
+    ):
         return with_request(clone, score, arguments)
 
 
@@ -74,22 +83,30 @@ def _log_probs(request: Request, samples: Samples) -> Tensor:
     # Rounding can move a token across a cut such as top-p. One within this share of the logits stays in.
     rounding = max(2 * logit_rounding(request.model), 1e-5)
 
-    def log_probs_of_tokens(scores: Tensor, rows: Tensor, step: int) -> Tensor:
+    def scores_of(logits: Tensor, prefixes: Tensor) -> Tensor:
+        """A copy, which processors may write into."""
+        chosen = logits.index_select(0, prefixes.to(logits.device))
+        return chosen.to(prompts.device, torch.promote_types(logits.dtype, torch.float32))
+
+    def processed(scores: Tensor, rows: Tensor, step: int) -> Tensor:
         for process in processors:
             scores = process(ids[rows, : prompts.shape[1] + step], scores, row_inputs[rows])
-        return scores.log_softmax(-1).gather(1, tokens[rows, step, None])[:, 0]
+        return scores.log_softmax(-1)
 
     totals = samples.log_probs.new_zeros(len(tokens))
-    for step, logits in enumerate(forced_logits(request, tokens).unbind(1)):
+    for step, rows, prefixes, logits in forced_steps(request, tokens, lengths):
         # Processors never see a finished or an impossible prefix, as in the search.
-        rows = ((lengths > step) & (totals > -math.inf).to(lengths.device)).nonzero()[:, 0]
+        is_possible = (totals > -math.inf).to(rows.device)[rows]
+        rows, prefixes = rows[is_possible], prefixes[is_possible]
         if not len(rows):
-            break
-        scores = logits.to(prompts.device, torch.promote_types(logits.dtype, torch.float32))[rows]
-        log_probs = log_probs_of_tokens(scores.clone(), rows, step)
+            continue
+        distinct, places = prefixes.unique(return_inverse=True)
+        examples = torch.empty_like(distinct).scatter_(0, places, rows)
+        log_probs = processed(scores_of(logits, distinct), examples, step)[places, tokens[rows, step]]
         if (is_cut := log_probs.isneginf()).any():
+            scores, cut_tokens = scores_of(logits, prefixes[is_cut]), tokens[rows[is_cut], step, None]
             margin = rounding * scores.detach().amax(-1, keepdim=True).abs()
-            nudged = log_probs_of_tokens(scores.scatter_add(1, tokens[rows, step, None], margin), rows, step)
-            log_probs = nudged.where(is_cut, log_probs)
+            nudged = processed(scores.scatter_add(1, cut_tokens, margin), rows[is_cut], step)
+            log_probs = log_probs.masked_scatter(is_cut, nudged.gather(1, cut_tokens))
         totals = totals.index_add(0, rows.to(totals.device), log_probs.to(totals.device).double())
     return totals.reshape(searches, k)

@@ -1,6 +1,7 @@
-"""The logits along given sequences, with a gradient: in one pass, or step by step where that differs."""
+"""The logits along given sequences, with a gradient: in windows, in one pass, or else step by step."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,22 +10,56 @@ from transformers.utils import ModelOutput
 from sbs_decode.errors import UnsupportedError
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.padding import is_misled_by_padding, rescales_positions, unpadded_requests
+from sbs_decode.hf.engine.prefill import Prefill
+from sbs_decode.hf.engine.tree import can_use_tree
+from sbs_decode.hf.engine.windows import Trie, Window, forced_windows
+from sbs_decode.hf.generate.arguments import is_sharded
 from sbs_decode.hf.generate.caches import is_cache
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.quirks import quirks
 
 
-def forced_logits(request: Request, tokens: Tensor) -> Tensor:
-    """`[N, T, V]`: the logits before each of `tokens` `[N, T]`, whose rows come input by input."""
-    if not is_misled_by_padding(request):
-        return _for_one_batch(request, tokens)
-    rows_by_input = torch.arange(len(tokens)).reshape(len(request.prompts), -1)
-    groups = [(rows_by_input[inputs].flatten(), part) for inputs, part in unpadded_requests(request)]
-    logits = torch.cat([_for_one_batch(part, tokens[rows]) for rows, part in groups])
-    return logits[torch.cat([rows for rows, _ in groups]).argsort()]
+class ForcedStep(NamedTuple):
+    step: int
+    rows: Tensor
+    """Rows that have a token at this step."""
+    prefixes: Tensor
+    """For each of them, its row of `logits`, which is the same for rows with the same prefix."""
+    logits: Tensor
 
 
-def _for_one_batch(request: Request, tokens: Tensor) -> Tensor:
+def forced_steps(request: Request, tokens: Tensor, lengths: Tensor) -> Iterator[ForcedStep]:
+    """The logits before `tokens` `[N, T]`, whose rows come input by input. A row's steps come in order."""
+    parts = [(torch.arange(len(request.prompts)), request)]
+    for inputs, part in unpadded_requests(request) if is_misled_by_padding(request) else parts:
+        rows = torch.arange(len(tokens)).view(len(request.prompts), -1)[inputs].flatten().to(tokens.device)
+        trie = Trie(tokens[rows], lengths[rows], len(inputs))
+        for window in _windows(part, trie) if trie.leaders else ():
+            places = {row: place for place, row in enumerate(window.rows)}
+            for step, logits in enumerate(window.logits.unbind(1)[: len(trie.leaders)], window.start):
+                pairs = [(row, places[leader]) for row, leader in trie.leaders[step].items()]
+                unfinished, prefixes = torch.tensor(pairs, device=tokens.device).T
+                yield ForcedStep(step, rows[unfinished], prefixes, logits)
+
+
+def _windows(request: Request, trie: Trie) -> Iterator[Window]:
+    model = request.model
+    # Sharded processes must all make the same number of passes.
+    may_share = _can_teacher_force(request) and not compat.has_own_steps(model) and not is_sharded(model)
+    if may_share and request.model_kwargs["use_cache"] and can_use_tree(prefill := Prefill(request)):
+        yield from forced_windows(prefill, trie)
+    else:
+        yield Window(0, [*range(len(trie.tokens))], _for_all_rows(request, trie.tokens))
+
+
+def _can_teacher_force(request: Request) -> bool:
+    # Activated LoRA counts its tokens from the end of each pass.
+    is_activated = "alora_offsets" in request.adapters.per_input
+    return quirks(request.model).can_teacher_force and not rescales_positions(request) and not is_activated
+
+
+def _for_all_rows(request: Request, tokens: Tensor) -> Tensor:
+    """`[N, T, V]`, with nothing shared between rows."""
     model, kwargs = request.model, dict(request.model_kwargs)
     if model.config.is_encoder_decoder:  # expanding writes into it, and it may be the caller's
         kwargs["encoder_outputs"] = type(kwargs["encoder_outputs"])(**kwargs["encoder_outputs"])
@@ -32,7 +67,7 @@ def _for_one_batch(request: Request, tokens: Tensor) -> Tensor:
     request.adapters.follow(torch.arange(len(tokens)) // copies)
     prompts, kwargs = compat.repeat_inputs(model, request.prompts, kwargs, copies)
     ids = torch.cat([prompts, tokens[:, :-1]], 1)
-    if quirks(model).can_teacher_force and not rescales_positions(request):
+    if _can_teacher_force(request):
         return _in_one_pass(model, ids, tokens.shape[1], kwargs)
     # A recurrent cache overwrites its state in place, which the backward pass still needs.
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
