@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from measuring import print_table
-from scipy.stats import t
+from scipy.stats import binom, t
 
-from sbs_decode import expected_score
-from sbs_decode.experiments.data import spread
+from sbs_decode import Estimate, expected_score
+from sbs_decode.estimators.intervals import Distances, Range
 from sbs_decode.experiments.estimation.summary import SMALLEST_ERROR
 from sbs_decode.samples import Samples
 from sbs_decode.text.files import read_aligned
@@ -31,7 +31,7 @@ LANGUAGES = {"fr": "French", "de": "German"}
 DEVELOPMENT_LINES = 1000  # the constants of the estimator were chosen on sentences among these
 WORDS = range(12, 29)
 TEMPERATURES = (0.1, 0.2, 0.5, 1.0)
-K, REPEATS, MOST_SENTENCES = 10, 32, 30
+MOST_SENTENCES, RESAMPLES = 20, 2000
 
 
 class Sentence(NamedTuple):
@@ -41,11 +41,12 @@ class Sentence(NamedTuple):
 
 
 def held_out(model: TextModel, folder: Path, language: str, count: int) -> list[Sentence]:
-    """The first of 30 sentences at even steps through those of ordinary length."""
+    """The first of 20 sentences at even steps through those of ordinary length."""
     paths = [str(folder / f"newstest2014.en-{language}.{side}") for side in ("en", language)]
     sources, references = read_aligned(paths)
     fitting = [row for row in range(DEVELOPMENT_LINES, len(sources)) if len(sources[row].split()) in WORDS]
-    rows, prefix = spread(fitting, MOST_SENTENCES)[:count], f"translate English to {LANGUAGES[language]}: "
+    rows = fitting[2 :: len(fitting) // MOST_SENTENCES][:count]
+    prefix = f"translate English to {LANGUAGES[language]}: "
     prompts = model.encode([sources[row] for row in rows], prefix, lines=[row + 1 for row in rows])
     return [Sentence(language, prompt, references[prompt.line - 1]) for prompt in prompts]
 
@@ -57,49 +58,113 @@ def searches(model: TextModel, args: argparse.Namespace) -> Iterator[tuple[Sente
     for sentence in chain.from_iterable(pairs):
         language, prompt, reference = sentence
         for temperature in TEMPERATURES:
-            path = args.store / f"{language}-{prompt.line}-{temperature}.safetensors"
+            path = args.store / f"{language}-{prompt.line}-{temperature}-{args.k}.safetensors"
             if not path.exists():
-                settings = {"temperature": temperature, "repeats": REPEATS, "tokenizer": model.tokenizer}
+                settings = {"temperature": temperature, "repeats": args.repeats, "tokenizer": model.tokenizer}
                 limit = 2 * len(prompt.ids) + 10
-                samples = model.sample([prompt], K, 0, limit, references=[reference], **settings)
+                samples = model.sample([prompt], args.k, 0, limit, references=[reference], **settings)
                 replace(samples, trail=None).save(path)
             yield sentence, temperature, Samples.load(path)
 
 
-def measure(samples: Samples, texts: list[list[str]], reference: str, metric: str) -> dict[str, float]:
-    """From independent samples of one sentence. The truth is the mean of their corrected estimates."""
-    ours, plain, papers = (
-        expected_score(samples, texts, [reference], metric, method=method)
-        for method in (None, "unordered_set", "normalized")
-    )
-    truth = ours.value.mean()
-    estimates = torch.stack([each.value for each in (ours, plain, papers)])
-    errors = squared_errors(estimates)
-    picks = torch.randint(REPEATS, (2000, REPEATS), generator=torch.Generator().manual_seed(0))
-    resampled = squared_errors(estimates[:, picks])
-    figures = dict(zip(("ours", "plain", "paper"), errors, strict=True)) | {
-        "best gain": (resampled[2] / resampled[0]).nanquantile(0.975),
-        "variance estimate": ours.stderr.square().mean(),
-        "shift": (ours.value - plain.value).mean(),
-        "shift variance": (ours.value - plain.value).var() / REPEATS,
-    }
-    margin = t.ppf(0.975, K - 1) * ours.stderr
-    for name, (low, high) in {
-        "": ours.interval,
-        "plain ": plain.interval,
-        "t ": (ours.value - margin, ours.value + margin),
-    }.items():
-        figures[f"{name}coverage"] = ((low - 1e-9 <= truth) & (truth <= high + 1e-9)).double().mean()
-        figures[f"{name}width"] = (high - low).mean()
-    return {name: float(value) for name, value in figures.items()}
+class Case(NamedTuple):
+    """Estimates from independent samples of one sentence."""
+
+    language: str
+    ours: Estimate
+    values: torch.Tensor
+    """`[3, repeats]`: ours, the plain ones and the paper's."""
 
 
-def squared_errors(estimates: torch.Tensor) -> torch.Tensor:
+def squared_errors(values: torch.Tensor) -> torch.Tensor:
     """For our, the plain and the paper's estimates `[3, ..., repeats]`. Only the last has a bias."""
-    gaps = estimates[2] - estimates[0]
-    errors = estimates.var(-1)
-    errors[2] += gaps.mean(-1).square() - gaps.var(-1) / REPEATS
+    gaps = values[2] - values[0]
+    errors = values.var(-1)
+    errors[2] += gaps.mean(-1).square() - gaps.var(-1) / values.shape[-1]
     return errors.clamp(min=0)
+
+
+def error_cells(cases: list[Case]) -> dict[str, str]:
+    values = torch.stack([case.values for case in cases], 1)
+    ours, plain, paper = squared_errors(values)
+    sentences, repeats = (torch.randint(size, (RESAMPLES, size)) for size in values.shape[1:])
+    low, high = np.quantile(paper[sentences].sum(1) / ours[sentences].sum(1), [0.025, 0.975])
+    is_noisy = ours > SMALLEST_ERROR
+    gains, resampled = (paper / ours)[is_noisy], squared_errors(values[:, is_noisy][..., repeats])
+    pairs = {name: [case.language == code for case in cases] for code, name in LANGUAGES.items()}
+    shifts = values[1] - values[0]
+    return {
+        "`normalized`": f"{paper.mean():.3g}",
+        "`unordered_set`": f"{plain.mean():.3g}",
+        "Corrected": f"{ours.mean():.3g}",
+        "Gain (95% interval)": f"{paper.sum() / ours.sum():.2f} ({low:.2f} to {high:.2f})",
+        **{name: f"{paper[pair].sum() / ours[pair].sum():.2f}" for name, pair in pairs.items()},
+        "Median": f"{np.median(gains):.2f}",
+        "Lowest": f"{gains.min():.2f}",
+        "Worse by 1.5x": str(int(((resampled[2] / resampled[0]).nanquantile(0.975, 1) < 1 / 1.5).sum())),
+        "z of the shift": f"{shifts.sum() / (shifts.var(1).sum() * shifts.shape[1]).sqrt():.1f}",
+    }
+
+
+def covers(interval: Range, truth: torch.Tensor) -> torch.Tensor:
+    return (interval.low - 1e-9 <= truth) & (truth <= interval.high + 1e-9)
+
+
+def interval_cells(cases: list[Case], k: int) -> dict[str, str]:
+    """For single sentences. A sample's truth is the mean of the other samples' estimates."""
+    estimates = [case.ours for case in cases if case.ours.value.var() > SMALLEST_ERROR]
+    values, errors = (
+        torch.stack([getattr(each, name) for each in estimates]) for name in ("value", "stderr")
+    )
+    repeats, margins = values.shape[1], t.ppf(0.975, k - 1) * errors
+    truth = (values.sum(1, keepdim=True) - values) / (repeats - 1)
+    kinds = {
+        "Default": [each.interval for each in estimates],
+        "General": [replace(each, allowance=None).interval for each in estimates],
+        "Student's": [*zip(values - margins, values + margins, strict=True)],
+    }
+    cells = {
+        "Sentences": str(len(values)),
+        "stderr² over the variance": f"{errors.square().mean() / values.var(1).mean():.2f}",
+    }
+    for name, intervals in kinds.items():
+        interval = Range(*map(torch.stack, zip(*intervals, strict=True)))
+        hits, widths = covers(interval, truth).sum(1), (interval.high - interval.low).mean(1)
+        cells[f"{name} coverage"] = f"{hits.sum() / values.numel():.1%} ({hits.min() / repeats:.0%})"
+        cells[f"{name} below 90%"] = str((binom.cdf(hits, repeats, 0.9) < 0.05).sum())
+        cells[f"{name} width"] = (
+            f"{np.median(widths):.3g} ({np.median(widths / (3.92 * values.std(1))):.2f}x)"
+        )
+    return cells
+
+
+def resampled_means(cases: list[Case], sentences: torch.Tensor) -> tuple[Estimate, torch.Tensor]:
+    """Means over each column of `sentences`, with a random sample of each sentence, and their truths."""
+    joined, repeats = Estimate.cat([case.ours for case in cases]), len(cases[0].ours.value)
+    picks = sentences * repeats + torch.randint(repeats, sentences.shape)
+    kinds = {"bounds": Range, "distances": Distances, "allowance": Range}
+    fields = {name: kind(*(each[picks] for each in getattr(joined, name))) for name, kind in kinds.items()}
+    mean = replace(joined, value=joined.value[picks], stderr=joined.stderr[picks], **fields).mean()
+    return mean, joined.value.view(-1, repeats).mean(1)[sentences].mean(0)
+
+
+def mean_cells(cases: list[Case], rivals: list[Case]) -> dict[str, str]:
+    """For means over some sentences, and for their difference from the means of `rivals`."""
+    cells = {}
+    for count in (4, len(cases)):
+        sentences = torch.rand(len(cases), RESAMPLES).argsort(0)[:count]
+        (mean, truth), (rival, rivals_truth) = (resampled_means(each, sentences) for each in (cases, rivals))
+        for name, estimate, expected in [
+            ("Mean", mean, truth),
+            ("General mean", replace(mean, allowance=None), truth),
+            ("Difference", mean - rival, truth - rivals_truth),
+        ]:
+            low, high = estimate.interval
+            ratio = (high - low).square().mean().sqrt() / (3.92 * (estimate.value - expected).std())
+            cells[f"{name} of {count}"] = (
+                f"{covers(estimate.interval, expected).double().mean():.1%} ({ratio:.2f}x)"
+            )
+    return cells
 
 
 def study_error(args: argparse.Namespace) -> None:
@@ -108,46 +173,22 @@ def study_error(args: argparse.Namespace) -> None:
     for (language, _, reference), temperature, samples in searches(model, args):
         texts = samples.texts(model.tokenizer)
         for metric in ("bleu", "chrf"):
-            cases[metric, temperature].append((language, measure(samples, texts, reference, metric)))
+            found = [
+                expected_score(samples, texts, [reference], metric, method=method)
+                for method in (None, "unordered_set", "normalized")
+            ]
+            cases[metric, temperature].append(
+                Case(language, found[0], torch.stack([each.value for each in found]))
+            )
 
-    errors, intervals = [], []
-    for (metric, temperature), rows in sorted(cases.items()):
-        table = {name: np.array([row[name] for _, row in rows]) for name in rows[0][1]}
-        ours, plain, paper = (table[name] for name in ("ours", "plain", "paper"))
-        picks = np.random.default_rng(0).integers(len(rows), size=(10_000, len(rows)))
-        low, high = np.quantile(paper[picks].sum(1) / ours[picks].sum(1), [0.025, 0.975])
-        pairs = [np.array([each == language for each, _ in rows]) for language in LANGUAGES]
-        is_noisy = ours > SMALLEST_ERROR
-        gains, ideal = paper[is_noisy] / ours[is_noisy], 3.92 * np.sqrt(ours[is_noisy])
-        errors.append(
-            [metric, temperature, *(f"{each.mean():.3g}" for each in (paper, plain, ours))]
-            + [f"{paper.sum() / ours.sum():.2f} ({low:.2f} to {high:.2f})"]
-            + [f"{paper[pair].sum() / ours[pair].sum():.2f}" for pair in pairs]
-            + [
-                f"{np.median(gains):.2f}",
-                f"{gains.min():.2f}",
-                (table["best gain"][is_noisy] < 1 / 1.5).sum(),
-            ]
-            + [f"{table['shift'].sum() / np.sqrt(table['shift variance'].sum()):.1f}"]
-        )
-        intervals.append([metric, temperature, f"{table['variance estimate'].sum() / ours.sum():.2f}"])
-        for name in ("", "plain ", "t "):
-            coverages, widths = table[f"{name}coverage"][is_noisy], table[f"{name}width"][is_noisy]
-            intervals[-1] += [
-                f"{coverages.mean():.1%} ({coverages.min():.0%})",
-                f"{np.median(widths):.3g} ({np.median(widths / ideal):.1f}x)",
-            ]
-    gains = [
-        "Gain (95% interval)",
-        *LANGUAGES.values(),
-        "Median",
-        "Lowest",
-        "Worse by 1.5x",
-        "z of the shift",
-    ]
-    print_table(["Metric", "Temperature", "`normalized`", "`unordered_set`", "Corrected", *gains], errors)
-    kinds = [f"{kind} {what}" for kind in ("Corrected", "Plain", "t") for what in ("coverage", "width")]
-    print_table(["Metric", "Temperature", "stderr² over the variance", *kinds], intervals)
+    torch.manual_seed(0)
+    for cells in (
+        lambda metric, temperature: error_cells(cases[metric, temperature]),
+        lambda metric, temperature: interval_cells(cases[metric, temperature], args.k),
+        lambda metric, temperature: mean_cells(cases[metric, temperature], cases[metric, 0.5]),
+    ):
+        rows = [{"Metric": key[0], "Temperature": key[1]} | cells(*key) for key in sorted(cases)]
+        print_table([*rows[0]], [row.values() for row in rows])
 
 
 def study_time(args: argparse.Namespace) -> None:
@@ -158,7 +199,9 @@ def study_time(args: argparse.Namespace) -> None:
     times = defaultdict(list)
     for _, followed in product(range(5), (None, references)):
         start = time.process_time()
-        samples = model.sample(prompts, K, 0, temperature=0.5, references=followed, tokenizer=model.tokenizer)
+        samples = model.sample(
+            prompts, args.k, 0, temperature=0.5, references=followed, tokenizer=model.tokenizer
+        )
         searched = time.process_time()
         texts = samples.texts(model.tokenizer)
         for metric in ("bleu", "chrf"):
@@ -175,6 +218,8 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=studies)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--store", type=Path, default=Path("runs/variates"), help="for the searches")
-    parser.add_argument("--sentences", type=int, default=20, help="of each language pair, up to 30")
+    parser.add_argument("--sentences", type=int, default=16, help="of each language pair, up to 20")
+    parser.add_argument("-k", type=int, default=10, help="at least 10")
+    parser.add_argument("--repeats", type=int, default=64)
     arguments = parser.parse_args()
     studies[arguments.study](arguments)

@@ -1,11 +1,13 @@
 """Samples of toy models, and checks of estimates against enumeration."""
 
 import math
+from dataclasses import replace
 
 import torch
 from toys import drawn, markov_model
 
 from sbs_decode import Samples, stochastic_beam_search
+from sbs_decode.estimators.intervals import Distances, Range
 
 
 def toy_samples(logits, max_length, k, repeats=1, temperature=1.0, seed=0):
@@ -49,6 +51,22 @@ def assert_unbiased(estimates, truth):
 def coverage(interval, truth):
     """The share of intervals `[n, ...]` that hold the truth, for the entry that does worst."""
     return ((interval.low - 1e-12 <= truth) & (truth <= interval.high + 1e-12)).double().mean(0).min()
+
+
+def means_of(estimate, count):
+    """The means of many separate groups of `count` inputs, side by side."""
+
+    def regroup(field):
+        return field.unflatten(0, (count, -1))
+
+    return replace(
+        estimate,
+        value=regroup(estimate.value),
+        stderr=None if estimate.stderr is None else regroup(estimate.stderr),
+        bounds=Range(*map(regroup, estimate.bounds)),
+        distances=Distances(*map(regroup, estimate.distances)),
+        allowance=estimate.allowance and Range(*map(regroup, estimate.allowance)),
+    ).mean()
 
 
 class Words:

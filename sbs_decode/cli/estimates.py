@@ -32,7 +32,7 @@ def state(estimate: Estimate, row: int) -> Record:
             return dump(value[row].tolist())
         return [*map(dump, value)] if isinstance(value, list | tuple) else repr(value)
 
-    return {name: dump(getattr(estimate, name)) for name in _TENSOR_FIELDS}
+    return {name: dump(value) for name in _TENSOR_FIELDS if (value := getattr(estimate, name)) is not None}
 
 
 def mean(states: Sequence[Record], level: float) -> Estimate:
@@ -44,14 +44,15 @@ def mean(states: Sequence[Record], level: float) -> Estimate:
             return torch.tensor(numbers(rows), dtype=torch.float64)
         return kind(*(restore(Tensor, column) for column in zip(*rows, strict=True)))
 
-    if any(each.keys() != _TENSOR_FIELDS.keys() for each in states):
+    if any(each.keys() | {"allowance"} != _TENSOR_FIELDS.keys() for each in states):
         raise InputError("the run was begun by a release with other intervals: choose another `output`")
-    values = {name: restore(kind, [each[name] for each in states]) for name, kind in _TENSOR_FIELDS.items()}
+    kinds = {name: kind for name, kind in _TENSOR_FIELDS.items() if all(name in each for each in states)}
+    values = {name: restore(kind, [each[name] for each in states]) for name, kind in kinds.items()}
     return Estimate(**values, level=level).mean()
 
 
 _HINTS = get_type_hints(Estimate)
-# Each is a tensor or a named tuple of tensors, and stochastic beam search sets the optional ones.
+# Each is a tensor or a named tuple of tensors, and only `allowance` is ever missing from a search's.
 _TENSOR_FIELDS = {
     field.name: (*get_args(_HINTS[field.name]), _HINTS[field.name])[0]
     for field in fields(Estimate)

@@ -14,7 +14,6 @@ from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds, Sample, as_values
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.keyed import check_is_plain
-from sbs_decode.estimators.thresholds import Thresholds
 from sbs_decode.estimators.weights import Method, Weighting, refuse_own_weights
 from sbs_decode.text.references import EOS_END
 
@@ -60,22 +59,6 @@ def controlled_estimate(
         slopes = _broadcast("coefficients", coefficients, (*shape, *values.shape[2:]), valid)
     corrected = weighting.estimate(values - (controls @ slopes.reshape(*shape, -1)).view_as(values))
     return replace(plain, value=corrected.value, stderr=corrected.stderr)
-
-
-def weighted_by_others(thresholds: Thresholds, controls: Tensor, guesses: Tensor) -> Tensor:
-    """`[B, k]`: each row's weight times its controls, with the mean of the rows' guesses as coefficients.
-
-    Both are `[B, k, C]`. A pair of rows counts with its unbiased weight, which given κ is w_i·w_j, or w_i·p_i
-    for a row with itself. So for k > 1 the sum has the mean E[controls]·E[guesses], which is 0.
-    """
-    probs, unit = thresholds.log_probs.exp()[:, None], thresholds.anchor.exp()[:, None, None]
-    own = (guesses * controls).sum(-1)[:, None]
-
-    def given_threshold(surpluses: Tensor) -> Tensor:
-        weights = probs + surpluses * unit
-        return weights * (weights @ guesses @ controls.mT - (weights - probs) * own)
-
-    return thresholds.average(given_threshold)
 
 
 def _fitted_on_others(weighting: Weighting, values: Tensor, controls: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ The drawn sequences fix part of an expectation, and the function's range bounds 
 some distance above a certain lower bound, and some distance below a certain upper one. Each distance is the
 mean of a quantity that is never negative. However heavy its tail, such a mean has a lower confidence limit,
 and the interval moves in from each bound by that limit.
+
+Where more is known of the function than its range, an allowance for what the rows missed takes their place.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ _TINY = 1e-300
 # 0 gives Clopper and Pearson's interval, which is wider than it need be. 1/3 gives about the mid-p interval,
 # whose 95% covers only 88% of fair coins at k = 4. With this value the worst binomial case has 93%.
 _PRIOR_HITS = 0.2
+_INTERNAL = ("distances", "ends", "allowance")
 
 
 class Range(NamedTuple):
@@ -94,12 +97,14 @@ class Estimate:
     """The confidence level of `interval`."""
     ends: Range | None = None
     """The interval of a ratio, in place of `distances`. Like its bias, it does not shrink in a mean."""
+    allowance: Range | None = None
+    """For a skew that the rows may not show, in place of `distances`. It adds to `stderr` on each side."""
 
     def __post_init__(self) -> None:
         z_score(self.level)
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if name not in ("distances", "ends")}
+        shown = {name: value for name, value in vars(self).items() if name not in _INTERNAL}
         shown = {"value": self.value, "interval": self.interval} | shown
         facts = ", ".join(f"{name}={_short(value)}" for name, value in shown.items())
         return f"{type(self).__name__}({facts})"
@@ -113,11 +118,15 @@ class Estimate:
         if self.distances is None:
             return self.ends
         low, high = self.bounds
-        # Under a target the two distances can add up to more than the room that there is.
-        scale = ((high - low) / self.distances.value.sum(-1)).nan_to_num(1).clamp(max=1)
-        above_low, below_high = (self.distances.lower_limit(self._z) * scale[..., None]).unbind(-1)
         value = self.value.detach().clamp(low, high)
-        ends = value.minimum(low + above_low), value.maximum(high - below_high)
+        if self.allowance is not None and self.stderr is not None:
+            below, above = (self._z * self.stderr.hypot(each) for each in self.allowance)
+            ends = low.maximum(value - below), high.minimum(value + above)
+        else:
+            # Under a target the two distances can add up to more than the room that there is.
+            scale = ((high - low) / self.distances.value.sum(-1)).nan_to_num(1).clamp(max=1)
+            above_low, below_high = (self.distances.lower_limit(self._z) * scale[..., None]).unbind(-1)
+            ends = value.minimum(low + above_low), value.maximum(high - below_high)
         has_width = ends[0] < ends[1]  # rounding can close it when next to nothing is unseen
         return Range(ends[0].where(has_width, low), ends[1].where(has_width, high))
 
@@ -138,6 +147,7 @@ class Estimate:
             bounds=Range(*(end.mean(0) for end in self.bounds)),
             distances=distances,
             ends=None if self.ends is None else Range(*(end.mean(0) for end in self.ends)),
+            allowance=None if self.allowance is None else Range(*map(_allowance_of_mean, self.allowance)),
         )
 
     def __sub__(self, other: Estimate) -> Difference:
@@ -152,6 +162,7 @@ class Estimate:
         errors = [part.stderr for part in parts if part.stderr is not None]
         distances = [part.distances for part in parts if part.distances is not None]
         ends = [part.ends for part in parts if part.ends is not None]
+        allowances = [part.allowance for part in parts if part.allowance is not None]
         has_errors, has_distances = len(errors) == len(parts), len(distances) == len(parts)
         return replace(
             parts[0],
@@ -159,14 +170,24 @@ class Estimate:
             stderr=torch.cat(errors) if has_errors else None,
             covered_mass=torch.cat([part.covered_mass for part in parts]),
             truncated_mass=torch.cat([part.truncated_mass for part in parts]),
-            bounds=Range(*map(torch.cat, zip(*(part.bounds for part in parts), strict=True))),
+            bounds=_joined([part.bounds for part in parts]),
             distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_distances else None,
-            ends=Range(*map(torch.cat, zip(*ends, strict=True))) if len(ends) == len(parts) else None,
+            ends=_joined(ends) if len(ends) == len(parts) else None,
+            allowance=_joined(allowances) if len(allowances) == len(parts) else None,
         )
 
     @property
     def _z(self) -> float:
         return z_score(self.level)
+
+
+def _joined(ranges: Sequence[Range]) -> Range:
+    return Range(*map(torch.cat, zip(*ranges, strict=True)))
+
+
+def _allowance_of_mean(allowances: Tensor) -> Tensor:
+    """Over B like inputs, its square shrinks by √B more than the variance does, as skewness does."""
+    return torch.linalg.vector_norm(allowances, 4, 0) / len(allowances)
 
 
 def _short(value: object) -> str:

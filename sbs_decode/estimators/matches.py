@@ -1,9 +1,8 @@
-"""The control variate of BLEU and chrF: how lucky a row was in matching the reference's n-grams.
+"""How lucky a row was in matching the n-grams of its references.
 
 At each step, whether a token of the reference is drawn, less its probability, has mean 0. That still holds
-when it is multiplied by any worth that the prefix and the other rows decide. A token is worth the n-grams
-that it brings on, each times its effect on the score and the chance that the model goes on to complete it.
-The constants affect the variance and never the mean.
+when it is multiplied by anything that the prefix decides, such as whether the token would extend a match.
+The constants therefore affect an estimate's variance and never its mean.
 """
 
 from __future__ import annotations
@@ -21,24 +20,10 @@ from torch import Tensor
 from sbs_decode.text.references import EOS_END, realigned
 
 _ELEMENTS_AT_ONCE = 2**21
-# For a row that never came to a token's place, the chance of that token there is taken to be the first
-# number, plus the second times the highest probability that the row gave it anywhere.
-_UNSEEN_CHANCE, _CHANCE_ELSEWHERE = 0.35, 0.4
 _MOST_CONTEXT = 3  # matched tokens, beyond which one step is as surely at a place as another
 # How far, in tokens, a row strays from the reference's pace: at the start, and more with each token.
 _DRIFT, _DRIFT_PER_TOKEN = 4, 0.2
 _FULL_DOUBT = 2  # nats; where the model is sure, even its second choice does no harm
-
-
-class Worth(NamedTuple):
-    """What each of k rows suggests that things are worth, in points of the score."""
-
-    ngrams: Tensor
-    """`[k, orders]`: one more match."""
-    surprise: Tensor
-    """`[k]`: a nat of surprisal per token of the reference, at the start of the output."""
-    ending: Tensor
-    """`[k]`: an EOS at the start of the output."""
 
 
 class Steps(NamedTuple):
@@ -55,11 +40,30 @@ class Steps(NamedTuple):
     reference_probs: Tensor
     """`[k, M, T]`"""
 
-    def rows_of(self, searches: Tensor) -> Steps:
-        """The rows of some searches, from fields that have the search as their first dimension."""
-        tokens, lengths, *others = (field[searches].flatten(0, 1) for field in self)
+    def rows_of(self, searches: Tensor, k: int) -> Steps:
+        """The first k rows of some searches, from fields that have the search as their first dimension."""
+        tokens, lengths, *others = (field[searches, :k].flatten(0, 1) for field in self)
         longest = int(lengths.max())
         return Steps(tokens[:, :longest], lengths, *(field[..., :longest] for field in others))
+
+
+class Luck(NamedTuple):
+    """What happened along k rows. The first three fields are controls, with mean 0."""
+
+    in_spans: Tensor
+    """`[k, C]`: for each token of each span, at the steps where it would have brought that span on."""
+    in_tokens: Tensor
+    """`[k, M]`: for each token of the references, at the steps near its place."""
+    mishaps: Tensor
+    """`[k, 2]`: surprisal per token of the reference, and EOS, times the share of the output left."""
+    is_matched: Tensor
+    """`[k, S]`: whether the row holds each span."""
+    is_reached: Tensor
+    """`[k, M]`: whether the row holds the token before each token."""
+    next_probs: Tensor
+    """`[k, M]`: the probability of each token there, or 0."""
+    best_probs: Tensor
+    """`[k, M]`: the highest probability of each token at any step."""
 
 
 class ReferenceSpans:
@@ -104,17 +108,17 @@ class ReferenceSpans:
         self.spans, self.ats = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
         """One control for each token of each span."""
 
-    def terms(self, steps: Steps, worth: Worth) -> tuple[Tensor, Tensor]:
-        """Each row's controls, and its guesses at their coefficients. Both are `[k, C]`."""
+    def luck(self, steps: Steps) -> Luck:
         size = max(1, _ELEMENTS_AT_ONCE // max(1, len(self.ats) * steps.tokens.shape[1]))
         chunks = zip(*(field.split(size) for field in steps), strict=True)
-        controls, chances = map(torch.cat, zip(*(self._follow(Steps(*each)) for each in chunks), strict=True))
-        guesses = chances * (worth.ngrams.float() @ self.counts.T)[:, self.spans]
-        guesses = torch.cat([guesses, worth.surprise[:, None], worth.ending[:, None]], 1)
-        return controls.double(), guesses.double()
+        return Luck(*map(torch.cat, zip(*(self._follow(Steps(*each)) for each in chunks), strict=True)))
 
-    def _follow(self, steps: Steps) -> tuple[Tensor, Tensor]:
-        """The controls `[k, C]`, and for those of the spans the chance that the rest of the span follows."""
+    def completion(self, chances: Tensor) -> Tensor:
+        """`[..., C]`: that the rest of a span follows, given each token's `chances` `[..., M]` to be next."""
+        totals = chances.clamp(1e-4, 1).log().cumsum(-1)
+        return (totals[..., self.lasts[self.spans]] - totals[..., self.ats]).exp()
+
+    def _follow(self, steps: Steps) -> Luck:
         probs, times = steps.reference_probs[:, : len(self.tokens)], torch.arange(steps.tokens.shape[1])
         is_drawn = (steps.tokens[:, None] == self.tokens[:, None]) & (times < steps.lengths[:, None, None])
         luck = is_drawn.float() - probs
@@ -122,25 +126,28 @@ class ReferenceSpans:
         context = F.pad(runs, (1, 0, 1, 0))[:, :-1, :-1]  # of the reference, matched just before each step
 
         is_complete = runs[:, self.lasts] > (self.lasts - self.firsts)[:, None]
-        is_next = is_complete.cumsum(2, dtype=torch.int16) - is_complete.short() == self.earlier[:, None]
+        matches = is_complete.cumsum(2, dtype=torch.int16)
+        is_next = matches - is_complete.short() == self.earlier[:, None]
         is_on_track = context[:, self.ats] >= (self.ats - self.firsts[self.spans])[:, None]
         # With no context, a word such as "the" leads into a span only at about the span's place.
         drift = (times - self.places[:, None]) / (_DRIFT + _DRIFT_PER_TOKEN * self.places[:, None])
         leading = luck.where(context > 0, luck * (-drift.square() / 2).exp())
         completes = self.ats == self.lasts[self.spans]
-        of_spans = torch.cat([leading, luck], 1)[:, self.ats + len(self.tokens) * completes]
-        of_spans = of_spans.mul_(is_on_track & is_next[:, self.spans]).sum(2)
+        in_spans = torch.cat([leading, luck], 1)[:, self.ats + len(self.tokens) * completes]
 
         left = (1 - times / self.length).clamp(min=0)
         doubt = (steps.entropies / _FULL_DOUBT).clamp(max=1)
-        surprise = (-(steps.log_probs + steps.entropies) * doubt).float() @ left / self.length
-        controls = torch.cat([of_spans, surprise[:, None], (luck[:, -1] @ left)[:, None]], 1)
-
+        surprise = (-(steps.log_probs + steps.entropies) * doubt).float() / self.length
         rank, closest = (probs + 2 * context.clamp(max=_MOST_CONTEXT)).max(2)
-        unseen = _UNSEEN_CHANCE + _CHANCE_ELSEWHERE * probs.amax(2)
-        chances = probs.gather(2, closest[..., None])[..., 0].where(rank >= 2, unseen)
-        totals = chances.clamp(min=1e-4).log().cumsum(1)
-        return controls, (totals[:, self.lasts[self.spans]] - totals[:, self.ats]).exp()
+        return Luck(
+            in_spans=in_spans.mul_(is_on_track & is_next[:, self.spans]).sum(2),
+            in_tokens=leading.sum(2),
+            mishaps=torch.stack([surprise, luck[:, -1]], 1) @ left,
+            is_matched=(matches[..., -1] > self.earlier).float(),
+            is_reached=(rank >= 2).float(),
+            next_probs=probs.gather(2, closest[..., None])[..., 0] * (rank >= 2),
+            best_probs=probs.amax(2),
+        )
 
 
 def eos_places(ends: list[int]) -> list[int]:

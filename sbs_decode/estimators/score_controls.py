@@ -1,4 +1,9 @@
-"""What to subtract from each row's BLEU or chrF, for a sample that was drawn with its references."""
+"""What to subtract from the estimate of BLEU or chrF, for a sample that was drawn with its references.
+
+A lucky token is worth the n-grams that it brings on, each times its effect on the score and the chance that
+the model goes on to complete it. A regression on the other rows then corrects that guess. The constants were
+fitted on t5-small's WMT14 translations.
+"""
 
 import math
 from collections import defaultdict
@@ -9,16 +14,16 @@ import torch
 from torch import Tensor
 
 from sbs_decode.estimators.arguments import Sample
-from sbs_decode.estimators.controls import weighted_by_others
 from sbs_decode.estimators.keyed import is_conditional
-from sbs_decode.estimators.matches import ReferenceSpans, Steps, Worth, eos_places
+from sbs_decode.estimators.left_out import causal_ridge, left_out_estimate, mean_of_others
+from sbs_decode.estimators.matches import Luck, ReferenceSpans, Steps, eos_places
 from sbs_decode.estimators.weights import Weighting
 
 Groups = Sequence[tuple[str, ...]]
 
 # With less mass unsampled, the plain estimate is closer than a float32 probability's rounding.
 _LEAST_MASS = 1e-6
-_ROWS_AT_ONCE = 4096
+_ELEMENTS_AT_ONCE = 2**21
 
 
 class Scores(NamedTuple):
@@ -32,17 +37,22 @@ class Scores(NamedTuple):
     """Splits a text into what the metric counts n-grams of."""
 
 
-class _Multiples(NamedTuple):
-    """Of the worth that the metric's formula suggests. They were fitted on t5-small's WMT14 translations."""
-
+class _Guess(NamedTuple):
     unigrams: float
+    """This and the next are multiples of the worth that the metric's formula gives a match."""
     longer: float
     surprise: float
-    ending: float
+    """The share of the score that a nat per token costs."""
+    chance: float
+    """That a token follows the one before it, until some row shows otherwise."""
 
 
-_MULTIPLES = {"bleu": _Multiples(1, 1.4, -1, -0.3), "chrf": _Multiples(0, 0.8, -0.5, -0.5)}
-_PRIOR_MATCHES = 1.5  # keeps the slope of log BLEU finite where no n-gram matches
+_GUESSES = {"bleu": _Guess(0.6, 1.35, 0.7, 0.55), "chrf": _Guess(0.15, 0.9, 0.5, 1.0)}
+_CHANCE_ELSEWHERE = 0.4  # times a token's highest probability at any step, which adds to its chance
+_GUESS_ROWS = 3  # what the guess at a chance counts for
+_PRIOR_MATCHES = 0.5  # keeps the slope of log BLEU finite where no n-gram matches
+# The higher the entropy per token, the more of the score is noise that the regression must not fit.
+_PENALTY, _PENALTY_PER_NAT = 0.6, 2.5
 
 
 def follows_references(sample: Sample, groups: Groups) -> bool:
@@ -58,44 +68,75 @@ def follows_references(sample: Sample, groups: Groups) -> bool:
     )
 
 
-def score_corrections(weighting: Weighting, groups: Groups, scores: Scores) -> Tensor:
-    """`[B, k]`, whose weighted sum has mean 0."""
+def score_corrections(weighting: Weighting, groups: Groups, scores: Scores) -> tuple[Tensor, Tensor]:
+    """`[B]` with mean 0, to take from the estimate, and `[B, k]`: how much of each row's score is luck."""
     sample, thresholds = weighting.sample, weighting.thresholds
     assert thresholds is not None
     assert sample.reference_tokens is not None
     assert sample.reference_ends is not None
     assert sample.reference_probs is not None
-    assert sample.log_unsampled_mass is not None
     fields = sample.tokens, sample.lengths, sample.token_log_probs, sample.token_entropies
     steps, thresholds = Steps(*(field.cpu() for field in (*fields, sample.reference_probs))), thresholds.cpu()
-    tokens, ends, k = sample.reference_tokens.tolist(), sample.reference_ends.tolist(), sample.valid.shape[1]
+    tokens, ends = sample.reference_tokens.tolist(), sample.reference_ends.tolist()
 
-    # A row's coefficients come from the others, so it takes two.
-    is_corrected = (sample.valid.sum(1) > 1) & (sample.log_unsampled_mass > math.log(_LEAST_MASS))
-    by_references = defaultdict(list)
-    for search in is_corrected.nonzero()[:, 0].tolist():
-        by_references[groups[search], *tokens[search]].append(search)
+    alike = defaultdict(list)
+    for search, k in enumerate(sample.valid.sum(1).tolist()):
+        if k > 1 and thresholds.anchor[search] > math.log(_LEAST_MASS):  # it takes another row to learn from
+            alike[k, groups[search], *tokens[search]].append(search)
 
-    weighted = torch.zeros_like(scores.values)
-    for searches in by_references.values():
-        first, texts = searches[0], groups[searches[0]]
+    shifts, explained = torch.zeros_like(thresholds.anchor), torch.zeros_like(scores.values)
+    for (k, texts, *_), searches in alike.items():
         units = [*map(scores.units, texts)]
-        spans = ReferenceSpans(tokens[first], ends[first], texts, units, scores.matches.shape[2])
-        for part in torch.tensor(searches).split(max(1, _ROWS_AT_ONCE // k)):
-            worth = _worth(scores, part, sum(map(len, units)) / len(units))
-            terms = spans.terms(steps.rows_of(part), worth)
-            controls, guesses = (each.unflatten(0, (-1, k)) for each in terms)
-            weighted[part] = weighted_by_others(thresholds.select(part), controls, guesses)
-    weights = weighting.log_weights.exp()
-    return (weighted.to(weights.device) / weights).masked_fill(weights == 0, 0)
+        spans = ReferenceSpans(tokens[searches[0]], ends[searches[0]], texts, units, scores.matches.shape[2])
+        size = _ELEMENTS_AT_ONCE // (max(k, len(spans.tokens)) * (len(spans.ats) + len(spans.tokens)))
+        for part in torch.tensor(searches).split(max(1, size)):
+            rows = steps.rows_of(part, k)
+            luck = Luck(*(field.unflatten(0, (-1, k)) for field in spans.luck(rows)))
+            own = scores._replace(
+                values=scores.values[part, :k].float(), matches=scores.matches[part, :k].float()
+            )
+            worth = _slopes(own, sum(map(len, units)) / len(units)) @ spans.counts.T
+            entropies = rows.entropies.sum(1).view(-1, k).float()
+            coefficients = _coefficients(spans, luck, own, worth, entropies).double()
+            controls = torch.cat([luck.in_spans, luck.mishaps, luck.in_tokens], 2).double()
+            shifts[part] = left_out_estimate(thresholds.select(part, k), controls, coefficients)
+            explained[part, :k] = (controls * coefficients).sum(2)
+    return shifts.to(sample.valid.device), explained.to(sample.valid.device)
 
 
-def _worth(scores: Scores, searches: Tensor, reference_units: float) -> Worth:
-    values, matches = scores.values[searches].flatten(), scores.matches[searches].flatten(0, 1)
-    multiples, orders = _MULTIPLES[scores.metric], matches.shape[1]
+def _slopes(scores: Scores, reference_units: float) -> Tensor:
+    """`[B, k, orders]`: what the other rows suggest that one more match is worth."""
+    guess, orders = _GUESSES[scores.metric], scores.matches.shape[2]
     if scores.metric == "bleu":  # a geometric mean of the orders' matches
-        slopes = values[:, None] / (matches + _PRIOR_MATCHES) / orders
+        slopes = mean_of_others(scores.values)[..., None] / (mean_of_others(scores.matches) + _PRIOR_MATCHES)
     else:  # nearly the mean of their recalls
-        slopes = torch.full_like(matches, 100 / max(1, reference_units) / orders)
-    slopes *= slopes.new_tensor([multiples.unigrams] + [multiples.longer] * (orders - 1))
-    return Worth(slopes, multiples.surprise * values, multiples.ending * values)
+        slopes = torch.full_like(scores.matches, 100 / max(1, reference_units))
+    return slopes * slopes.new_tensor([guess.unigrams] + [guess.longer] * (orders - 1)) / orders
+
+
+def _coefficients(
+    spans: ReferenceSpans, luck: Luck, scores: Scores, worth: Tensor, entropies: Tensor
+) -> Tensor:
+    """`[B, k, C + 2 + M]`, for the three kinds of luck, given the `worth` `[B, k, S]` of each span."""
+    guess, values = _GUESSES[scores.metric], scores.values[..., None]
+    prior = _GUESS_ROWS / (values.shape[1] - 1)
+    chances = mean_of_others(luck.next_probs + prior * (guess.chance + _CHANCE_ELSEWHERE * luck.best_probs))
+    of_spans = worth[..., spans.spans] * spans.completion(chances / mean_of_others(luck.is_reached + prior))
+    of_mishaps = -torch.tensor([guess.surprise, 1]) * mean_of_others(values)
+
+    # These terms add up to the score less the luck guessed at. Each is settled by some place in a reference.
+    order = spans.places.argsort(stable=True)
+    lasts, end = order.argsort()[spans.lasts], torch.tensor([len(order) - 1])
+    outcomes, weights, places = zip(
+        (luck.is_matched, worth, lasts),
+        (luck.in_spans, -of_spans, lasts[spans.spans]),
+        (values, torch.ones_like(values), end),
+        (luck.is_matched, -worth, end.expand_as(lasts)),
+        (luck.mishaps, -of_mishaps, end.expand(2)),
+        strict=True,
+    )
+    penalty = _PENALTY + _PENALTY_PER_NAT * mean_of_others(entropies) / spans.length
+    of_tokens = causal_ridge(
+        luck.in_tokens[..., order], torch.cat(outcomes, 2), torch.cat(weights, 2), torch.cat(places), penalty
+    )
+    return torch.cat([of_spans, of_mishaps, of_tokens[..., order.argsort()]], 2)

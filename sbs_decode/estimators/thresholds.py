@@ -53,8 +53,10 @@ class Thresholds:
         nodes, probs = discretize(log_density, low, high, gaps.numel(), _NODES)
         return cls(log_probs, log_unsampled_mass, -nodes[..., 0].T, probs[..., 0].T)
 
-    def select(self, samples: Tensor) -> Thresholds:
-        return Thresholds(*(field[samples] for field in vars(self).values()))
+    def select(self, samples: Tensor, k: int) -> Thresholds:
+        """Some of the samples, without the fillers after their k rows."""
+        log_probs, *others = (field[samples] for field in vars(self).values())
+        return Thresholds(log_probs[:, :k], *others)
 
     def cpu(self) -> Thresholds:
         return Thresholds(*(field.cpu() for field in vars(self).values()))

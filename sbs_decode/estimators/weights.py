@@ -22,6 +22,7 @@ from sbs_decode.estimators.intervals import Distances, Estimate, Range, certain_
 from sbs_decode.estimators.thresholds import Thresholds
 
 Method = Literal["unordered_set", "importance", "normalized"]
+_SHARED_ERROR = 0.5  # about 0 on real translations, and up to 1 on toy models
 
 
 class Weighting:
@@ -83,12 +84,13 @@ class Weighting:
             level=level,
         )
 
-    def corrected(self, plain: Estimate, values: Tensor, corrections: Tensor) -> Estimate:
-        """`plain`, the default estimate for `values` `[B, k]`, less a control that tracks their distances."""
+    def corrected(self, plain: Estimate, shift: Tensor, residuals: Tensor) -> Estimate:
+        """The default estimate `plain` less a control's `shift` `[B]`, which leaves `residuals` `[B, k]`."""
         assert self.thresholds is not None
         assert plain.distances is not None
-        shift = _weighted_sum(self.log_weights.exp(), corrections)
-        variance = self._variance(self.thresholds, (values - corrections)[..., None])
+        # Rows that set each other's coefficients err together, which their spread does not show.
+        others = (self.sample.valid.sum(1, keepdim=True) - 1).clamp(min=1)
+        variance = self._variance(self.thresholds, residuals[..., None]) * (1 + _SHARED_ERROR / others)
         distances = plain.distances._replace(
             value=plain.distances.value + torch.stack([-shift, shift], -1), variance=variance.expand(-1, 2)
         )

@@ -4,7 +4,6 @@ A width is given as a multiple of the ideal one, which is 3.92 true standard dev
 """
 
 import math
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -13,13 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta, hypergeom
-from toy_samples import coverage, expectation, sample_of, toy_samples, values_of
+from toy_samples import coverage, expectation, means_of, sample_of, toy_samples, values_of
 from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Estimate
 from sbs_decode.core.noise import root_keys
 from sbs_decode.core.sequence_model import SequenceModelEngine
-from sbs_decode.estimators.intervals import Distances, Range, _beta_quantile
+from sbs_decode.estimators.intervals import Range, _beta_quantile
 from sbs_decode.strategies.design_beams import systematic_beam_search
 
 SIZES = [2, 3, 5, 10, 20]
@@ -64,21 +63,6 @@ def log_probs(model, temperature=1.0):
     return (LOGITS[model].double() / temperature).log_softmax(0)
 
 
-def means_of(estimate, count):
-    """The means of many separate groups of `count` inputs, side by side."""
-
-    def regroup(field):
-        return field.unflatten(0, (count, -1))
-
-    return replace(
-        estimate,
-        value=regroup(estimate.value),
-        stderr=None if estimate.stderr is None else regroup(estimate.stderr),
-        bounds=Range(*map(regroup, estimate.bounds)),
-        distances=Distances(*map(regroup, estimate.distances)),
-    ).mean()
-
-
 def widths(estimate):
     return (estimate.interval.high - estimate.interval.low).mean(0)
 
@@ -97,6 +81,11 @@ def test_bounded_functions_are_covered_alone_and_in_a_mean(model, k):
         assert relative_width(each) < WIDEST[model]
     assert (widths(estimate) <= (1 - estimate.covered_mass).mean() + 1e-12).all()
     assert (estimate.interval.low < estimate.interval.high).all()
+
+
+def test_the_median_width_from_ten_rows_up_is_near_the_ideal():
+    estimates = [estimate_on(one_step_samples(model).head(k)) for model in LOGITS for k in (10, 20)]
+    assert torch.cat([widths(each) / (3.92 * each.value.std(0)) for each in estimates]).median() < 1.4
 
 
 @pytest.mark.parametrize("method", [None, "normalized", "importance"])

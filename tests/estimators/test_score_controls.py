@@ -2,64 +2,29 @@
 
 import math
 from dataclasses import replace
-from functools import cache
 from itertools import permutations
 
 import pytest
-import sacrebleu
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toy_samples import assert_unbiased, coverage, expectation
-from toys import EOS, markov_distribution, markov_model, random_logits
+from toy_samples import assert_unbiased, coverage
+from toy_translators import (
+    METRICS,
+    ONE,
+    SENTENCE,
+    TWO,
+    WORDS,
+    Letters,
+    Pieces,
+    draw,
+    translator,
+    truth,
+    word_by_word,
+)
 
-from sbs_decode import Samples, expected_score
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import SequenceModelEngine
-from sbs_decode.strategies.stochastic_beam import traced_search
-from sbs_decode.strategies.watching import watching
-
-PIECES = [" the", "", " cat", "s", " sat"]
-METRICS = {"bleu": sacrebleu.sentence_bleu, "chrf": sacrebleu.sentence_chrf}
-ONE, TWO = ("the cats sat the cat",), ("the cat sat", "sat the cats")
-LENGTH = 6
-
-
-class Pieces:
-    """A tokenizer in which one word takes two tokens."""
-
-    eos_token_id, unk_token_id = EOS, None
-
-    def __call__(self, text_target, **options):
-        words = {"the": [0], "cat": [2], "cats": [2, 3], "sat": [4]}
-        return {"input_ids": [token for word in text_target.split() for token in words[word]]}
-
-    def decode(self, ids, skip_special_tokens=False):
-        return "".join(PIECES[token] for token in ids).strip()
-
-
-def translator(seed=0):
-    """A chain that leans towards the first reference."""
-    logits = random_logits(len(PIECES), seed, scale=0.7)
-    logits[[-1, 0, 2, 3, 4], [0, 2, 3, 4, 0]] += 1.5
-    return logits
-
-
-def draw(logits, references, k, repeats, temperature=1.0, length=LENGTH):
-    engine = SequenceModelEngine(markov_model(logits, length, temperature=temperature))
-    search = watching(traced_search, [references], Pieces())
-    samples = Samples.from_draw(search(engine, root_keys(0, 1, repeats), k), settings={"repeats": repeats})
-    return samples, samples.texts(Pieces())
-
-
-@cache
-def score(metric, text, references):
-    return METRICS[metric](text, [*references]).score
-
-
-def truth(logits, references, metric, temperature=1.0, length=LENGTH):
-    distribution = markov_distribution(logits, length, temperature)
-    return expectation(lambda tokens: score(metric, Pieces().decode(tokens), references), distribution)
+from sbs_decode import Estimate, Samples, expected_score
+from sbs_decode.estimators import score_controls
 
 
 def every_set(whole, k):
@@ -124,6 +89,35 @@ def test_a_lone_row_and_a_sample_of_nearly_everything_are_left_alone(k, temperat
     samples, texts = draw(translator(), ONE, k, 5, temperature, length)
     ours, plain = (expected_score(samples, texts, [ONE], method=method) for method in (None, "unordered_set"))
     assert torch.equal(ours.value, plain.value)
+
+
+def test_fillers_change_nothing():
+    few, many = (draw(translator(), ONE, k, 3)[0] for k in (4, 12))
+    joined = Samples.cat([few, many])
+    alone = [expected_score(each, each.texts(Pieces()), [ONE]) for each in (few, many)]
+    together = expected_score(joined, joined.texts(Pieces()), [ONE] * 6)
+    torch.testing.assert_close(together.value, Estimate.cat(alone).value)
+    torch.testing.assert_close(together.interval, Estimate.cat(alone).interval)
+
+
+def test_it_learns_from_the_other_rows_what_a_token_leads_to(monkeypatch):
+    """The guess cannot know that the first word decides all the others."""
+    logits = word_by_word(slip=0.3, stray=0.5)
+    samples, texts = draw(logits, SENTENCE, 10, 200, length=WORDS + 1, tokenizer=Letters())
+    learnt = expected_score(samples, texts, [SENTENCE]).value
+    monkeypatch.setattr(score_controls, "_PENALTY", 1e9)
+    assert learnt.var() < 0.85 * expected_score(samples, texts, [SENTENCE]).value.var()
+
+
+def test_an_early_end_that_no_row_drew_still_lowers_the_estimate():
+    (samples, texts), (never, other_texts) = (
+        draw(word_by_word(slip=0.4, stop=stop), SENTENCE, 4, 200, length=WORDS + 1, tokenizer=Letters())
+        for stop in (0.1, 0)
+    )
+    missed = (samples.tokens == never.tokens).flatten(1).all(1)
+    ours = expected_score(samples, texts, [SENTENCE], "chrf").value[missed]
+    without = expected_score(never, other_texts, [SENTENCE], "chrf").value[missed]
+    assert 0.04 < 1 - ours.mean() / without.mean() < 0.15
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)

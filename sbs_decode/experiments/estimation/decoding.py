@@ -124,9 +124,7 @@ def _bleu_corrections(
     for size in sizes:
         weighting = Weighting(samples.head(size))
         head = scores._replace(values=scores.values[:, :size], matches=scores.matches[:, :size])
-        columns.append(
-            (weighting.log_weights.exp() * score_corrections(weighting, groups, head)).sum(1).tolist()
-        )
+        columns.append(score_corrections(weighting, groups, head)[0].tolist())
     return [
         {"bleu_corrections": dict(zip(map(str, sizes), row, strict=True))}
         for row in zip(*columns, strict=True)
