@@ -82,10 +82,10 @@ def score_corrections(weighting: Weighting, groups: Groups, scores: Scores) -> t
     alike = defaultdict(list)
     for search, k in enumerate(sample.valid.sum(1).tolist()):
         if k > 1 and thresholds.anchor[search] > math.log(_LEAST_MASS):  # it takes another row to learn from
-            alike[k, groups[search], *tokens[search]].append(search)
+            alike[k, groups[search], tuple(tokens[search])].append(search)
 
     shifts, explained = torch.zeros_like(thresholds.anchor), torch.zeros_like(scores.values)
-    for (k, texts, *_), searches in alike.items():
+    for (k, texts, _), searches in alike.items():
         units = [*map(scores.units, texts)]
         spans = ReferenceSpans(tokens[searches[0]], ends[searches[0]], texts, units, scores.matches.shape[2])
         size = _ELEMENTS_AT_ONCE // (max(k, len(spans.tokens)) * (len(spans.ats) + len(spans.tokens)))
