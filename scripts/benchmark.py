@@ -48,9 +48,10 @@ class Contest:
             }
         if workload.model == T5 and CTRANSLATE2 in peers:
             compute_type = ctranslate2_peer.COMPUTE_TYPES[dtype]
-            self.result.peer = f"{CTRANSLATE2} {compute_type}"
+            replicas = args.replicas if workload.is_file else 1
+            self.result.peer = f"{CTRANSLATE2} {compute_type}" + f", {replicas} replicas" * (replicas > 1)
             self.peer = lambda workload, ids: peers[CTRANSLATE2](
-                compute_type, ids, workload.k, workload.max_new_tokens
+                compute_type, replicas, ids, workload.k, workload.max_new_tokens
             )
         elif workload.model == SMOLLM and dtype == "bfloat16" and VLLM in peers:
             self.result.peer = f"{VLLM} {dtype}"
@@ -168,6 +169,7 @@ def parse_arguments():
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--modes", nargs="+", choices=[*modes, COMPILED], default=modes, help=f"(default: not {COMPILED})")
     add("--ctranslate2", action="store_true", help="add that peer, which must be installed")
+    add("--replicas", type=int, default=1, help="of CTranslate2 on the file, which divide the threads")
     add("--vllm", type=Path, metavar="VENV", help="add that peer, from the environment of vllm_server.sh")
     add("--no-profile", dest="profile", action="store_false", help="save a second call of each workload")
     add("--together", action="store_true", help="compile all workloads at once, with memory for all")

@@ -17,7 +17,7 @@ BATCH_SIZE = 16
 
 @contextmanager
 def searcher(device):
-    """A function of the compute type, the sources' token ids, k and the length limit that gives the cost."""
+    """A function that gives the cost of a search. It takes the arguments of `_beam_search` after `device`."""
     # In the caller's process, its OpenMP threads would slow down every later call of torch.
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as process:
@@ -37,8 +37,8 @@ def _convert(folder):
     ctranslate2.converters.TransformersConverter(T5).convert(folder, force=True)
 
 
-def _beam_search(folder, device, compute_type, sources, k, max_new_tokens):
-    translator, tokenizer = _load(folder, device, compute_type)
+def _beam_search(folder, device, compute_type, replicas, sources, k, max_new_tokens):
+    translator, tokenizer = _load(folder, device, compute_type, replicas)
     translate = partial(
         translator.translate_batch,
         [tokenizer.convert_ids_to_tokens(ids) for ids in sources],
@@ -52,9 +52,9 @@ def _beam_search(folder, device, compute_type, sources, k, max_new_tokens):
 
 
 @cache
-def _load(folder, device, compute_type):
+def _load(folder, device, compute_type, replicas):
     import ctranslate2
 
-    threads = torch.get_num_threads()
-    translator = ctranslate2.Translator(folder, device.type, compute_type=compute_type, intra_threads=threads)
+    threads = {"inter_threads": replicas, "intra_threads": max(1, torch.get_num_threads() // replicas)}
+    translator = ctranslate2.Translator(folder, device.type, compute_type=compute_type, **threads)
     return translator, transformers.AutoTokenizer.from_pretrained(T5)
