@@ -175,6 +175,24 @@ def shallow_copies(modules: list[nn.Module]) -> dict[nn.Module, nn.Module]:
     return copies
 
 
+def children(module: nn.Module) -> dict[str, Any]:
+    return _get(module, "_modules")
+
+
+@functools.cache
+def is_rms_norm(kind: Any) -> bool:
+    """Whether a class has the very `forward` of Llama's or T5's norm, which most architectures copy."""
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.t5.modeling_t5 import T5LayerNorm
+
+    def code(each: Any) -> list[Any]:
+        compiled = getattr(each.forward, "__code__", None)
+        return [getattr(compiled, name, None) for name in ("co_code", "co_names", "co_consts")]
+
+    is_unpatched = "variance_epsilon" in (code(kind)[1] or ())
+    return is_unpatched and code(kind) in (code(LlamaRMSNorm), code(T5LayerNorm))
+
+
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     return _get(module, "_forward_pre_hooks")
 

@@ -89,9 +89,10 @@ def test_padded_batches_rescore(feature, prepare):
 @pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
 def test_wide_layers_take_the_fast_path():
     model, classes = tiny_model("qwen3", **WIDE), set()
-    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, *_: classes.add(type(module)))
+    layer = model.model.layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda module, *_: classes.add(type(module.forward.__self__)))
     sample(model, torch.tensor([[3, 4]]), k=2, max_new_tokens=2)
-    assert classes == {linear.FastLinear}
+    assert classes == {linear.Product}
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bamba", "zamba2", "xlm", "t5", "marian", "fsmt"])

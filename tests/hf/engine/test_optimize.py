@@ -31,8 +31,8 @@ def test_all_linear_paths_draw_the_same_sample(model):
 @pytest.mark.parametrize("dtype", linear._DTYPES)
 def test_searches_multiply_by_packed_weights_and_pack_only_what_changed(model, dtype):
     model, used = model.to(dtype), []
-    for layer in (model.lm_head, model.model.layers[0].mlp.up_proj):
-        layer.register_forward_hook(lambda module, *_: used.append(module.operands[0]))
+    for layer in (model.lm_head, model.model.layers[0].mlp.down_proj):
+        layer.register_forward_hook(lambda module, *_: used.append(module.forward.__self__.weight))
 
     def weights():
         run(model)

@@ -1,0 +1,43 @@
+"""Cheaper equivalents of a clone's small modules. On a CPU, a step's small operations cost a third of it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sbs_decode.hf import compat
+from sbs_decode.hf.engine.checksum import Checksums
+from sbs_decode.hf.engine.linear import fast_forwards
+
+
+def make_lean(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
+    # PEFT can take a merged adapter out of the weights in the middle of a forward pass.
+    has_fixed_weights = not any(vars(module).get("merged_adapters") for module in clones)
+    for layer, forward in fast_forwards(clones, checksums if has_fixed_weights else None).items():
+        vars(clones[layer])["forward"] = forward
+    if not has_fixed_weights or not all(weight.is_cpu for weight in checksums):
+        return
+    for module, clone in clones.items():
+        vars(clone).update(compat.children(clone))  # torch finds them only after the usual lookup has failed
+        kind: Any = type(module)
+        if kind is nn.Dropout:
+            clone.__class__ = nn.Identity
+        elif compat.is_rms_norm(kind) and module.weight in checksums:
+            vars(clone)["forward"] = _rms_norm(module)
+
+
+def _rms_norm(module: Any) -> Any:
+    """w·x / √(mean x² + ε) is √d·w·x / hypot(‖x‖, √(d·ε)), which takes half as many operations."""
+    weight, stock = module.weight.detach(), module.forward
+    scale = weight.float() * math.sqrt(weight.shape[-1])
+    floor = scale.new_tensor(math.sqrt(weight.shape[-1] * module.variance_epsilon))
+
+    def forward(hidden_states: Tensor) -> Tensor:
+        dtype = hidden_states.dtype
+        if dtype != weight.dtype or dtype == torch.float64 or hidden_states.shape[-1] != scale.shape[-1]:
+            return stock(hidden_states)
+        norms = torch.linalg.vector_norm(hidden_states, 2, -1, True, dtype=torch.float32)
+        return (hidden_states / norms.hypot_(floor)).mul_(scale).to(dtype)
+
+    return forward
