@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from toys import drawn
 
 from sbs_decode import extend, rescore, sample
+from sbs_decode.hf.engine import model as engines
+from sbs_decode.hf.engine.buffers import Buffers
+from sbs_decode.hf.engine.masked_cache import MaskedCache
 from sbs_decode.strategies.stochastic_beam import traced_search
 
 TOLERANCE = 1e-3
@@ -15,12 +18,13 @@ TOLERANCE = 1e-3
 
 @contextmanager
 def preferring(decoder):
-    """Choose "tree" or "rows" wherever the model allows both."""
+    """Choose "pool", "masked" or "rows" wherever the model allows it."""
 
-    def is_tree_faster(*_):  # a mock would keep the caches that it is given
-        return decoder == "tree"
+    def masked(prefill, rows_per_input):  # a mock would keep the caches that it is given
+        return MaskedCache(prefill, rows_per_input, Buffers())
 
-    with mock.patch("sbs_decode.hf.engine.model.is_tree_faster", is_tree_faster):
+    changes = {"pool": {}, "masked": {"PoolCache": masked}, "rows": {"can_use_tree": lambda _: False}}
+    with mock.patch.dict(vars(engines), changes[decoder]):
         yield
 
 

@@ -24,8 +24,8 @@ class Engine(ABC):
     temperature: float
     device: torch.device
     """Where the search keeps its state. It must support float64; the logits may live elsewhere."""
-    steps_per_check = 1
-    """How often it pays to ask whether the search is done."""
+    has_fixed_shapes = False
+    """Whether each new shape of a step's tensors is costly."""
 
     @abstractmethod
     def logits(self, prefixes: Prefixes) -> Tensor:
@@ -51,6 +51,13 @@ class Engine(ABC):
             parents = [rows[index, tokens[:-1]] for index, tokens in level]
         return torch.stack([found[prefix] for prefix in prefixes])
 
+    def stagger(self) -> bool:
+        """Let the next search put off the prefixes that may not survive, if this engine can.
+
+        That changes no draw, as long as the policy is `select` and each input has one search.
+        """
+        return False
+
     def start(self, searches: int, k: int) -> None:
         """Begin `searches` beams of width k, the same number for each input, at the empty prefix."""
         self._layout = PackedRows(self.batch_size, searches, k, self.device)
@@ -72,5 +79,4 @@ class Engine(ABC):
         return self._layout.active
 
     def is_done(self) -> bool:
-        """The one question for which the search waits on the device."""
-        return not self.active.any()
+        return self._layout.prefixes.tokens.shape[1] == self.max_length or not self.active.any()

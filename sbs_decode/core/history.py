@@ -36,7 +36,8 @@ class History:
             depth, search, slot = undefined.nonzero()[0].tolist()
             masked = largest_logits[depth, search, slot] == -math.inf
             slots = backtrack(parents[:depth], torch.full_like(parents[0], slot))
-            prefix = tokens[:depth].gather(2, slots[1:])[:, search, 0].tolist()
+            grew = rows[:depth].gather(2, slots[:-1])[:, search, 0] >= 0
+            prefix = tokens[:depth].gather(2, slots[1:])[:, search, 0][grew].tolist()
             raise UndefinedDistributionError.after(search // self._repeats, prefix, bool(masked))
         return self
 
@@ -49,11 +50,17 @@ class History:
         grew = (rows.gather(2, before) >= 0) & (self.beam.log_probs > -math.inf)
         totals = log_probs.gather(2, after)
         steps = totals.diff(dim=0, prepend=torch.zeros_like(totals[:1]))
+        order = growing_first(grew)
         tokens, steps, entropies = (
-            field.masked_fill(~grew, 0).permute(1, 2, 0).contiguous()
+            field.masked_fill(~grew, 0).gather(0, order).permute(1, 2, 0).contiguous()
             for field in (tokens.gather(2, after), steps, entropies.gather(2, before))
         )
         return tokens, steps, entropies, grew.sum(0)
+
+
+def growing_first(grew: Tensor) -> Tensor:
+    """`[T, B, k]`: for each row, the steps at which it gained a token, and then those at which it did not."""
+    return (~grew).int().argsort(dim=0, stable=True)
 
 
 def backtrack(parents: Tensor, last: Tensor) -> Tensor:

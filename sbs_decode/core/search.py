@@ -50,14 +50,12 @@ def search(
     """Grow the beam from its roots to the end, letting `policy` select the survivors of each step."""
     engine.start(*beam.keys.shape)
     history = History(engine, beam)
-    for depth in range(1, engine.max_length + 1):
+    while not engine.is_done():
         step, predictions = engine.run(policy, beam)
         history.append(step, predictions)
         if observe:
             observe(step)
         beam = step.nodes
-        if depth % engine.steps_per_check == 0 and engine.is_done():
-            break
     return history.finish(engine)
 
 

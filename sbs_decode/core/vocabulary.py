@@ -10,7 +10,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 # Rows are summed a few at a time, so that the temporaries stay in the processor's cache.
@@ -32,6 +31,20 @@ class Blocks:
         """`[count, size]`. The last token stands in for those past the end, which `padding` masks."""
         self.padding = (ids < vocab_size).double().log()
         self.only_child = (ids[0] == 0).double().log()
+        self._kept: Tensor | None = None
+
+    def scratch(self, logits: Tensor) -> Tensor:
+        """`[2, rows, count, size]`, for as many rows as are summed at once, in at least float32."""
+        dtype, shape = torch.promote_types(logits.dtype, torch.float32), (self.count, self.size)
+        if not logits.is_cpu or torch.compiler.is_compiling():
+            rows = min(len(logits), max(1, _ACCELERATOR_CHUNK_ELEMENTS // self.vocab_size))
+            return logits.new_empty(2, rows, *shape, dtype=dtype)
+        # A CPU keeps it, since fresh pages at every step are slow and fragment the heap.
+        if self._kept is None or self._kept.dtype != dtype:
+            self._kept = logits.new_empty(
+                2, max(1, _CPU_CHUNK_ELEMENTS // self.vocab_size), *shape, dtype=dtype
+            )
+        return self._kept
 
 
 class Predictions(NamedTuple):
@@ -113,14 +126,13 @@ class NextTokens:
 
         Scaling each block by its own largest term keeps its mass from underflowing at any temperature.
         """
-        budget = _CPU_CHUNK_ELEMENTS if self.logits.is_cpu else _ACCELERATOR_CHUNK_ELEMENTS
-        count, size, vocab_size = self.blocks.count, self.blocks.size, self.blocks.vocab_size
-        parts = []
-        for chunk in self.logits.split(max(1, budget // vocab_size)):
-            chunk = F.pad(chunk, (0, count * size - vocab_size), value=-math.inf).view(-1, count, size)
-            chunk = chunk.to(torch.promote_types(chunk.dtype, torch.float32))
+        scratch, vocab_size, parts = self.blocks.scratch(self.logits), self.blocks.vocab_size, []
+        for logits in self.logits.detach().split(scratch.shape[1]):
+            chunk, terms = scratch[:, : len(logits)]
+            chunk.flatten(1)[:, :vocab_size] = logits
+            chunk.flatten(1)[:, vocab_size:].fill_(-math.inf)
             peaks = chunk.amax(-1, keepdim=True)
             exponents = chunk.sub_(peaks.nan_to_num(neginf=0.0)).mul_(math.log2(math.e) / self.temperature)
-            terms = exponents.clamp_(min=_NEGLIGIBLE_LOG2).exp2()
+            torch.exp2(exponents.clamp_(min=_NEGLIGIBLE_LOG2), out=terms)
             parts.append(torch.stack([peaks[..., 0], terms.sum(-1), exponents.mul_(terms).sum(-1)]))
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]

@@ -17,7 +17,9 @@ class Quirks(NamedTuple):
     """False if one pass over a sequence scores it otherwise than decoding does."""
     has_gradient_in_eval: bool = True
     ignores_attention_name: bool = False
-    """True if it tests the name of its attention function only to choose how to round."""
+    """True if it uses the name of its attention function in no way that changes its scores."""
+    embeds_cache_length: bool = False
+    """True if its decoder reads the cache's length only to give it to `embed_positions`."""
     reorder_cache: Callable[[Any, Tensor], None] | None = None
     loops_over_audio: Callable[[Any], bool] = lambda model: False
     goes_on: Callable[[Any, dict[str, Any]], bool] = lambda model, arguments: False
@@ -44,6 +46,7 @@ def _speaks(model: Any, arguments: dict[str, Any]) -> bool:
 
 
 _QUIRKS = {
+    "bart": Quirks(embeds_cache_length=True),
     "bloom": Quirks(ignores_padding=True),
     "cpmant": Quirks(can_teacher_force=False),
     "deepseek_v4": Quirks(min_transformers=(5, 27)),
@@ -52,12 +55,16 @@ _QUIRKS = {
     "fsmt": Quirks(can_teacher_force=False),
     "git": Quirks(ignores_padding=False, min_transformers=(5, 27)),
     "gpt2": Quirks(ignores_attention_name=True),
+    "m2m_100": Quirks(embeds_cache_length=True),
     "mamba": Quirks(ignores_padding=True),
     "mamba2": Quirks(ignores_padding=True),
+    "marian": Quirks(embeds_cache_length=True),
+    "mbart": Quirks(embeds_cache_length=True),
     "minimax": Quirks(reorder_cache=_reorder_linear_cache),  # its own reordering misses the linear layers
     "moshi": Quirks(can_teacher_force=False),
     "mpt": Quirks(ignores_padding=True),
     "paligemma": Quirks(can_teacher_force=False),  # it would take the whole sequence for its prompt
+    "pegasus": Quirks(embeds_cache_length=True),
     "prophetnet": Quirks(can_teacher_force=False),
     "qwen4_exp": Quirks(min_transformers=(5, 27)),
     "qwen4_exp_text": Quirks(min_transformers=(5, 27)),
@@ -67,7 +74,9 @@ _QUIRKS = {
     "rwkv": Quirks(can_cache=False, can_clone=False),
     "seamless_m4t": Quirks(goes_on=_speaks),
     "seamless_m4t_v2": Quirks(goes_on=_speaks),
-    "whisper": Quirks(loops_over_audio=lambda model: hasattr(model, "generate_with_fallback")),
+    "whisper": Quirks(
+        ignores_attention_name=True, loops_over_audio=lambda model: hasattr(model, "generate_with_fallback")
+    ),
     "xlm": Quirks(can_teacher_force=False),
     "xlnet": Quirks(can_teacher_force=False),
     "xlstm": Quirks(reorder_cache=_reorder_rnn_state),

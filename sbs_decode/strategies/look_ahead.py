@@ -17,6 +17,7 @@ from sbs_decode.core.search import search, select
 from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.samples import Samples
+from sbs_decode.strategies.staggered import select_running
 from sbs_decode.strategies.stochastic_beam import traced_search
 
 # Below these sizes the pilot's steps cost more than the rows that they save.
@@ -31,6 +32,8 @@ _ROUNDING = 0.01
 
 def look_ahead_search(engine: Engine, keys: Tensor, k: int) -> Samples:
     """Stochastic beam search, after a pilot search where that saves time."""
+    if keys.shape[1] == 1 and engine.stagger():
+        return traced_search(engine, keys, k, select_running)
     # On an accelerator a step costs about the same for few rows as for many.
     if k >= _MIN_K and k * engine.batch_size >= _MIN_ROWS and engine.device.type == "cpu":
         samples = traced_search(engine, keys, k, _pruning(_pilot_bounds(engine, keys, k)))

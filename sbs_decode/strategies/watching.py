@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sbs_decode.core.engine import Engine
 from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.history import backtrack
+from sbs_decode.core.history import backtrack, growing_first
 from sbs_decode.core.layouts import Prefixes
 from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import NextTokens, Predictions
@@ -60,7 +60,7 @@ class _Watcher(Engine):
         self._engine, self._tokens = engine, tokens[:, None]
         self.batch_size, self.max_length, self.device = engine.batch_size, engine.max_length, engine.device
         self.temperature = engine.temperature
-        self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._steps: list[tuple[Tensor, ...]] = []
 
     def logits(self, prefixes: Prefixes) -> Tensor:
         return self._engine.logits(prefixes)
@@ -68,17 +68,24 @@ class _Watcher(Engine):
     def is_finished(self, prefixes: Prefixes) -> Tensor:
         return self._engine.is_finished(prefixes)
 
+    def stagger(self) -> bool:
+        return self._engine.stagger()
+
+    def is_done(self) -> bool:
+        return self._engine.is_done()
+
     def start(self, searches: int, k: int) -> None:
         self._engine.start(searches, k)
-        self.steps_per_check = self._engine.steps_per_check
-        is_fixed = self.steps_per_check > 1
+        is_fixed = self._engine.has_fixed_shapes
         self._padded = F.pad(self._tokens, (0, -self._tokens.shape[2] % _BUCKET if is_fixed else 0))
         self._steps.clear()
 
     def run(self, policy: Policy, beam: Nodes) -> tuple[Step, Predictions]:
         step, predictions = self._engine.run(Watching(policy, self._padded), beam)
         assert step.watched is not None
-        self._steps.append((step.parents, step.tokens, step.watched[..., : self._tokens.shape[2]]))
+        self._steps.append(
+            (step.parents, step.tokens, predictions.rows, step.watched[..., : self._tokens.shape[2]])
+        )
         self.vocab_size = self._engine.vocab_size
         return step, predictions
 
@@ -90,13 +97,15 @@ class _Watcher(Engine):
         """`[B, k, M, T]`, or None if the rows are not the last beam, as a user's strategy may have it."""
         if not self._steps:
             return None
-        parents, tokens, probs = map(torch.stack, zip(*self._steps, strict=True))
+        parents, tokens, rows, probs = map(torch.stack, zip(*self._steps, strict=True))
         steps, k = torch.arange(samples.tokens.shape[2], device=self.device), parents.shape[2]
         slots = backtrack(parents, torch.arange(k, device=self.device).expand_as(parents[0]))
-        tokens = tokens.gather(2, slots[1:])[: len(steps)].permute(1, 2, 0)
+        order = growing_first(rows.gather(2, slots[:-1]) >= 0)[: len(steps)]
+        tokens = tokens.gather(2, slots[1:]).gather(0, order).permute(1, 2, 0)
         is_padding = steps >= samples.lengths[..., None]
         if tokens.shape != samples.tokens.shape or not ((tokens == samples.tokens) | is_padding).all():
             return None
-        probs = probs.gather(2, slots[:-1, ..., None].expand_as(probs))[: len(steps)].permute(1, 2, 3, 0)
+        searches = torch.arange(len(self._tokens), device=self.device)[:, None]
+        probs = probs[order, searches, slots.gather(0, order)].permute(1, 2, 3, 0)
         is_unknown = (self._tokens < 0) | (self._tokens >= self.vocab_size)
         return probs.masked_fill(is_padding[:, :, None] | is_unknown[..., None], 0)

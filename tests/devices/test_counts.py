@@ -40,13 +40,13 @@ def counted(model_type, monkeypatch, dtype=torch.bfloat16):
             module.register_forward_pre_hook(lambda *_: setattr(machine, "is_in_model", True))
             module.register_forward_hook(lambda *_: setattr(machine, "is_in_model", False))
 
-        def mask(*args, original=Queries.mask):  # it is built during the pass, but it is ours
+        def mask(*args, original=Queries.shared):  # it is built during the pass, but it is ours
             machine.is_in_model = False
             result = original(*args)
             machine.is_in_model = True
             return result
 
-        monkeypatch.setattr(Queries, "mask", mask)
+        monkeypatch.setattr(Queries, "shared", mask)
         yield model, machine
 
 

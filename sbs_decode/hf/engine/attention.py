@@ -5,7 +5,7 @@ Masks are additive. The query heads that share a key head are folded into the qu
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +13,30 @@ from torch import Tensor
 
 from sbs_decode.hf.engine.groups import RowGroups
 
+# A shorter prompt costs less to treat as each row's own than to attend to in a second product.
+MIN_SHARED_PROMPT = 64
+
+
+class Own(Protocol):
+    """Keys and values that differ from row to row. Tensors are `[N, key heads, queries, depth or length]`."""
+
+    def scores(self, queries: Tensor) -> Tensor: ...
+
+    def weigh(self, weights: Tensor) -> Tensor:
+        """The weighted sums of the values, in any shape."""
+
 
 class KeysAndValues(NamedTuple):
     """Each `[inputs or rows, key heads, length, depth]`."""
 
     keys: Tensor
     values: Tensor
+
+    def scores(self, queries: Tensor) -> Tensor:
+        return queries @ widen(self.keys).mT
+
+    def weigh(self, weights: Tensor) -> Tensor:
+        return weights @ widen(self.values)
 
 
 def attend_shared(
@@ -30,40 +48,44 @@ def attend_shared(
     if options.get("softcap") is None and options.get("s_aux") is None:
         output = F.scaled_dot_product_attention(queries, *shared, mask, scale=options.get("scaling"))
     else:
-        scores = _widen(queries) @ _widen(shared.keys).mT
+        scores = shared.scores(widen(queries))
         output = _weights(scores, mask, query, options).to(query.dtype) @ shared.values
     return _unpool(output, groups).reshape(len(query), 1, query.shape[1], -1)
+
+
+def attend_own(
+    query: Tensor, own: Own, key_heads: int, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    """Attention on each row's own keys, under a mask that is arranged `by_key_head`.
+
+    Scores and sums are at least float32, as inside torch's own kernels.
+    """
+    rows, heads, _, depth = query.shape
+    weights = _weights(own.scores(widen(query).view(rows, key_heads, -1, depth)), mask, query, options)
+    return own.weigh(weights).view(rows, 1, heads, -1).to(query.dtype)
 
 
 def attend_shared_and_own(
     query: Tensor,
     shared: KeysAndValues,
-    own: KeysAndValues,
+    own: Own,
     mask: Tensor | None,
     groups: RowGroups,
     options: dict[str, Any],
 ) -> Tensor:
-    """Attention on each input's keys followed by each row's own, under a mask `[N, 1 or heads, 1, length]`.
-
-    Scores and sums are at least float32, as inside torch's own kernels.
-    """
-    queries = _widen(query).reshape(len(query), own.keys.shape[1], -1, query.shape[-1])
+    """The same on each input's keys followed by each row's own."""
+    queries = widen(query).reshape(len(query), shared.keys.shape[1], -1, query.shape[-1])
     with torch.autocast(query.device.type, enabled=False):
-        on_shared = _unpool(_pool(queries, groups) @ _widen(shared.keys).mT, groups)
-        scores = torch.cat([on_shared, queries @ _widen(own.keys).mT], -1)
-        weights = _weights(
-            scores, None if mask is None else _by_key_head(mask, queries.shape[1]), query, options
-        )
-        on_shared, on_own = weights.tensor_split([shared.keys.shape[2]], -1)
-        output = _unpool(_pool(on_shared, groups) @ _widen(shared.values), groups) + on_own @ _widen(
-            own.values
-        )
-    return output.to(own.values.dtype).reshape(len(query), 1, query.shape[1], -1)
+        scores = torch.cat([_unpool(shared.scores(_pool(queries, groups)), groups), own.scores(queries)], -1)
+        on_shared, on_own = _weights(scores, mask, query, options).tensor_split([shared.keys.shape[2]], -1)
+        output = _unpool(shared.weigh(_pool(on_shared, groups)), groups)
+        output = output + own.weigh(on_own).view_as(output)
+    return output.to(query.dtype).reshape(len(query), 1, query.shape[1], -1)
 
 
 def pool_mask(mask: Tensor, query_heads: int, key_heads: int, groups: RowGroups) -> Tensor:
     """A mask for each row, `[N, 1 or query heads, 1, length]`, arranged for `attend_shared`."""
-    mask = _by_key_head(mask, key_heads)
+    mask = by_key_head(mask, key_heads)
     return _pool(mask.expand(len(groups.inputs), -1, query_heads // key_heads, -1), groups)
 
 
@@ -82,11 +104,10 @@ def placeholder(like: Tensor, *shape: int) -> Tensor:
 
 def _weights(scores: Tensor, mask: Tensor | None, query: Tensor, options: dict[str, Any]) -> Tensor:
     """The softmax of products `[., key heads, queries, length]`, with soft-capping and attention sinks."""
-    scores = scores * (options.get("scaling") or query.shape[-1] ** -0.5)
+    scaling = options.get("scaling") or query.shape[-1] ** -0.5
     if (cap := options.get("softcap")) is not None:
-        scores = (scores / cap).tanh_().mul_(cap)
-    if mask is not None:
-        scores = scores + mask
+        scores, scaling = (scores * (scaling / cap)).tanh_(), cap
+    scores = scores * scaling if mask is None else mask.add(scores, alpha=scaling)
     if (sinks := options.get("s_aux")) is None:
         return scores.softmax(-1)
     sinks = sinks.view(scores.shape[1], -1)
@@ -94,7 +115,8 @@ def _weights(scores: Tensor, mask: Tensor | None, query: Tensor, options: dict[s
     return torch.cat([scores, sinks[..., None].to(scores.dtype)], -1).softmax(-1)[..., :-1]
 
 
-def _by_key_head(mask: Tensor, key_heads: int) -> Tensor:
+def by_key_head(mask: Tensor, key_heads: int) -> Tensor:
+    """`[N, 1 or query heads, 1, length]` as `[N, 1 or key heads, 1 or queries, length]`."""
     return mask if mask.shape[1] in (1, key_heads) else mask.reshape(len(mask), key_heads, -1, mask.shape[-1])
 
 
@@ -107,5 +129,5 @@ def _unpool(pooled: Tensor, groups: RowGroups) -> Tensor:
     return groups.from_grid(pooled.unflatten(2, (groups.width, -1)).transpose(1, 2))
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.itemsize < 4 else tensor

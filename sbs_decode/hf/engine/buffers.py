@@ -1,11 +1,8 @@
-"""Where the tree cache gets its memory, and in which sizes."""
+"""Where the masked cache gets its memory, and in which sizes."""
 
-import math
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from sbs_decode.hf import compat
@@ -26,11 +23,7 @@ class Buffers:
 
     def zeros(self, name: Hashable, like: Tensor, *shape: int) -> Tensor:
         """Entries that a mask hides are still multiplied, so they must be finite."""
-        if not like.is_cpu:
-            return like.new_zeros(shape)
-        # Unlike torch's, numpy's zeros cost nothing until they are written.
-        data = np.zeros(math.prod(shape) * like.itemsize, np.uint8)
-        return torch.from_numpy(data).view(like.dtype).view(shape)
+        return like.new_zeros(shape)
 
     def give_back(self, name: Hashable, buffer: Tensor) -> None:
         pass

@@ -17,11 +17,13 @@ from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import Blocks, NextTokens, Predictions
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.groups import FullGrid
+from sbs_decode.hf.engine.masked_cache import MaskedCache
 from sbs_decode.hf.engine.tree import TreeDecoder
-from sbs_decode.hf.generate.stock_processors import Bias, acts_at, precomputed, reads_only_scores
+from sbs_decode.hf.generate.stock_processors import acts_at, precomputed, processed, reads_only_scores
 from sbs_decode.strategies.watching import Watching
 
 COMPILE_OPTIONS: dict[str, Any] = {"mode": "reduce-overhead"}
+_STEPS_PER_CHECK = 6
 
 
 class _Rows(NamedTuple):
@@ -36,11 +38,9 @@ class _Rows(NamedTuple):
 class FixedRows:
     """Runs the steps of a search on a tree decoder, with processors that read no tokens."""
 
-    steps_per_check = 6
-
     def __init__(
         self,
-        decoder: TreeDecoder,
+        decoder: TreeDecoder[MaskedCache],
         processors: list[Any],
         eos_tokens: list[int],
         temperature: float,
@@ -58,9 +58,15 @@ class FixedRows:
     def active(self) -> Tensor:
         return self._rows.active
 
+    def is_done(self) -> bool:
+        """The one question for which the search waits on the device."""
+        if self._depth == self.decoder.prefill.request.max_new_tokens:
+            return True
+        return self._depth > 0 and self._depth % _STEPS_PER_CHECK == 0 and not self.active.any()
+
     def start(self, searches: int, k: int) -> None:
         tree, request = self.decoder.tree, self.decoder.prefill.request
-        tree.clear()
+        self.decoder.restart()
         self._depth, self._groups = 0, FullGrid(searches, k, self.device)
         self._slots = torch.arange(searches * k, device=self.device).view(searches, k)
         self._arguments = self.decoder.arguments_for(self._groups.inputs)
@@ -74,7 +80,7 @@ class FixedRows:
         length = self.decoder.prefill.request.prompts.shape[1] + depth
         processors = [each for each in self.processors if acts_at(each, length)]
         if depth == 0:
-            logits = _processed(self.decoder.prefill.logits[self._groups.inputs], processors, length)
+            logits = processed(self.decoder.prefill.logits[self._groups.inputs], processors, length)
             step, predictions, self._rows = self._select(policy, beam, logits, rows, depth)
             return step, predictions
 
@@ -123,7 +129,7 @@ class FixedRows:
         entries = self._groups.columns + first_entry
         rows = rows._replace(paths=rows.paths.index_copy(1, column[None], entries[:, None]))
         logits = self.decoder.forward(rows.tokens.view(-1, 1), self._arguments, entries, rows.paths, place)
-        return self._select(policy, beam, _processed(logits, processors, length), rows, depth)
+        return self._select(policy, beam, processed(logits, processors, length), rows, depth)
 
     def _select(
         self, policy: Policy, beam: Nodes, logits: Tensor, rows: _Rows, depth: int
@@ -141,16 +147,6 @@ class FixedRows:
 @functools.cache
 def _compiled_step() -> Callable[..., Any]:
     return torch.compile(FixedRows._step, fullgraph=True, dynamic=False, **COMPILE_OPTIONS)
-
-
-def _processed(scores: Tensor, processors: list[Any], length: int) -> Tensor:
-    ids = scores.new_empty((), dtype=torch.long).expand(len(scores), length)  # only their shape is read
-    for process in processors:
-        is_exact = isinstance(process, Bias)  # adding it widens the scores too
-        scores = process(
-            ids, scores if is_exact else scores.to(torch.promote_types(scores.dtype, torch.float32))
-        )
-    return scores
 
 
 def _cloned(value: Any) -> Any:

@@ -19,11 +19,14 @@ from sbs_decode.hf import compat
 from sbs_decode.hf.engine.buffers import BucketedBuffers, Buffers, ReusedBuffers
 from sbs_decode.hf.engine.clone import has_dynamic_rope
 from sbs_decode.hf.engine.fixed_rows import FixedRows
+from sbs_decode.hf.engine.masked_cache import MaskedCache
 from sbs_decode.hf.engine.optimizing import graph_buffers
 from sbs_decode.hf.engine.padding import is_misled_by_padding
+from sbs_decode.hf.engine.pool_cache import PoolCache
 from sbs_decode.hf.engine.prefill import Prefill
 from sbs_decode.hf.engine.rows import RowDecoder
-from sbs_decode.hf.engine.tree import TreeDecoder, can_use_tree, is_tree_faster
+from sbs_decode.hf.engine.staggered_rows import StaggeredRows
+from sbs_decode.hf.engine.tree import TreeDecoder, can_use_tree
 from sbs_decode.hf.engine.unpadded import UnpaddedDecoders
 from sbs_decode.hf.generate.callbacks import adapt
 from sbs_decode.hf.generate.request import Request
@@ -34,6 +37,20 @@ Use = Literal["beam", "fixed beam", "any depths"]
 """How an engine will be searched. A "fixed beam" never waits for the device, so an accelerator runs all
 its slots in place of counting the active ones. Searches after the first, which add a few rows to some
 inputs, do count them. "any depths" means through `logits_after`."""
+
+# Under a mask, each query meets the entries of all its input's rows, so the work is quadratic in them.
+_MAX_MASKED_ROWS = 256
+
+
+def _decoder_for(
+    prefill: Prefill, rows_per_input: int, use: Use, buffers: Buffers | None = None
+) -> TreeDecoder | RowDecoder:
+    if can_use_tree(prefill):
+        if buffers is None and all(read.layer.keys.is_cpu for read in prefill.reads.values()):
+            return TreeDecoder(prefill, PoolCache(prefill, rows_per_input))
+        if use == "any depths" or rows_per_input <= _MAX_MASKED_ROWS:
+            return TreeDecoder(prefill, MaskedCache(prefill, rows_per_input, buffers or Buffers()))
+    return RowDecoder(prefill)
 
 
 def _is_accelerator(device: torch.device) -> bool:
@@ -49,8 +66,9 @@ class ModelEngine(Engine):
     """Serves one request after another: `prefill` one, search it any number of times, prefill the next."""
 
     decoder: TreeDecoder | RowDecoder | UnpaddedDecoders
-    _fixed_rows: FixedRows | None
-    _first_search: FixedRows | None
+    _rows: FixedRows | StaggeredRows | None
+    """What runs the steps of this search, unless it has packed rows."""
+    _next_rows: FixedRows | StaggeredRows | None
 
     def prefill(self, request: Request, k: int, repeats: int = 1, use: Use = "beam") -> "ModelEngine":
         """Read the prompts, and choose the decoder and layout for `repeats` beams of width k per input."""
@@ -59,45 +77,59 @@ class ModelEngine(Engine):
         self._hard_limit = hard_position_limit(request.model)
         self._adapt_callbacks(k)
 
-        def decoder_for(prefill: Prefill, buffers: Buffers | None = None) -> TreeDecoder | RowDecoder:
-            if can_use_tree(prefill) and (use == "any depths" or is_tree_faster(prefill, k * repeats)):
-                return TreeDecoder(prefill, k * repeats, buffers)
-            return RowDecoder(prefill)
-
         buffers = None
         with self._within_positions(range(self.batch_size), 0):
             if is_misled_by_padding(request):
-                self.decoder = UnpaddedDecoders(request, lambda part: decoder_for(Prefill(part)))
+                self.decoder = UnpaddedDecoders(
+                    request, lambda part: _decoder_for(Prefill(part), k * repeats, use)
+                )
             else:
                 prefill = Prefill(request)
                 self.vocab_size = prefill.logits.shape[1]
                 if use == "fixed beam" and repeats == 1 and self._can_fix_rows(prefill.logits.device):
                     buffers = self._graph_buffers(prefill.logits.device) or BucketedBuffers()
-                self.decoder = decoder_for(prefill, buffers)
+                self.decoder = _decoder_for(prefill, k * repeats, use, buffers)
         self.device = float64_device(self.decoder.device)
 
-        self._fixed_rows = self._first_search = None
+        self._rows = self._next_rows = None
         if buffers is not None and isinstance(self.decoder, TreeDecoder):
             is_compiled = isinstance(buffers, ReusedBuffers)
-            self._first_search = FixedRows(
+            self._next_rows = FixedRows(
                 self.decoder, self._stock_processors, self._eos_tokens, self.temperature, is_compiled
             )
         return self
 
+    def stagger(self) -> bool:
+        decoder = self.decoder
+        if (
+            isinstance(decoder, TreeDecoder)
+            and not isinstance(decoder.tree, MaskedCache)
+            and decoder.has_position_per_row
+            and self._reads_no_tokens()
+            and self._fits(position_limit(self.request.model))
+        ):
+            self._next_rows = StaggeredRows(
+                decoder, self._stock_processors, self._eos_tokens, self.temperature
+            )
+        return isinstance(self._next_rows, StaggeredRows)
+
     def start(self, searches: int, k: int) -> None:
-        self._fixed_rows, self._first_search = self._first_search, None
-        self.steps_per_check = (self._fixed_rows or Engine).steps_per_check
-        if self._fixed_rows:
-            self._fixed_rows.start(searches, k)
+        self._rows, self._next_rows = self._next_rows, None
+        self.has_fixed_shapes = isinstance(self._rows, FixedRows)
+        if self._rows:
+            self._rows.start(searches, k)
         else:
             super().start(searches, k)
 
     def run(self, policy: Policy, beam: Nodes) -> tuple[Step, Predictions]:
-        return self._fixed_rows.run(policy, beam) if self._fixed_rows else super().run(policy, beam)
+        return self._rows.run(policy, beam) if self._rows else super().run(policy, beam)
 
     @property
     def active(self) -> Tensor:
-        return self._fixed_rows.active if self._fixed_rows else super().active
+        return self._rows.active if self._rows else super().active
+
+    def is_done(self) -> bool:
+        return self._rows.is_done() if self._rows else super().is_done()
 
     def logits(self, prefixes: Prefixes) -> Tensor:
         with self._within_positions(prefixes.inputs, prefixes.tokens.shape[1]):
@@ -129,12 +161,10 @@ class ModelEngine(Engine):
 
     def _can_fix_rows(self, device: torch.device) -> bool:
         """Finished rows run on, so nothing may read their tokens, nor may their positions run out."""
-        return (
-            _is_accelerator(device)
-            and not self._criteria
-            and all(map(reads_no_tokens, self._stock_processors))
-            and self._fits(self._hard_limit)
-        )
+        return _is_accelerator(device) and self._reads_no_tokens() and self._fits(self._hard_limit)
+
+    def _reads_no_tokens(self) -> bool:
+        return not self._criteria and all(map(reads_no_tokens, self._stock_processors))
 
     def _graph_buffers(self, device: torch.device) -> ReusedBuffers | None:
         request, model = self.request, self.request.model

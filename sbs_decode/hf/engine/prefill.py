@@ -28,6 +28,7 @@ class Read(NamedTuple):
     visible: Tensor | None
     """`[B or 1, length]`: the positions that the prompt's last token saw, or None for all."""
     query_heads: int
+    key_heads: int
     has_bias: bool
 
 
@@ -144,7 +145,7 @@ class _Probe:
             last = None if mask is None else mask[:, 0, -1]
             visible = last if last is None or last.dtype == torch.bool else last == 0
             self.reads[module] = Read(
-                layer, visible, query.shape[1], options.get("position_bias") is not None
+                layer, visible, query.shape[1], key.shape[1], options.get("position_bias") is not None
             )
         else:
             self.is_plain = False

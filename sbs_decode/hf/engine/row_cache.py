@@ -14,10 +14,12 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from sbs_decode.errors import UnsupportedError
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.attention import (
+    MIN_SHARED_PROMPT,
     KeysAndValues,
     additive,
     attend_shared,
     attend_shared_and_own,
+    by_key_head,
     placeholder,
     pool_mask,
 )
@@ -25,9 +27,6 @@ from sbs_decode.hf.engine.groups import RowGroups
 from sbs_decode.hf.engine.prefill import Prefill, cache_parts
 from sbs_decode.hf.generate.caches import copy_of
 from sbs_decode.hf.quirks import quirks
-
-# A shorter prompt costs less to copy into each row than to attend to in a second product.
-_MIN_SHARED_PROMPT = 64
 
 
 class Reordering:
@@ -131,6 +130,7 @@ def attend_to_parts(
     if (bias := options.get("position_bias")) is not None:
         mask = bias if mask is None else mask + bias
     if own_keys.shape[2]:
+        mask = None if mask is None else by_key_head(mask, key.shape[1])
         return attend_shared_and_own(
             query, shared, KeysAndValues(own_keys, own_values), mask, groups, options
         )
@@ -205,7 +205,7 @@ def row_cache(prefilled: Any, prefill: Prefill) -> Any:
 
     layers = [
         [converted(layer, least) for layer in part.layers]
-        for part, least in zip(parts, (_MIN_SHARED_PROMPT, 0), strict=False)
+        for part, least in zip(parts, (MIN_SHARED_PROMPT, 0), strict=False)
     ]
     return with_layers(prefilled, *layers)
 

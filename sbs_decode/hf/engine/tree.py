@@ -1,23 +1,22 @@
 """Decoding with tree attention: one cache per input, on which all of its prefixes are queries."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from sbs_decode.core.layouts import Prefix, Prefixes
 from sbs_decode.hf import compat
-from sbs_decode.hf.engine.buffers import Buffers
 from sbs_decode.hf.engine.padding import rescales_positions
+from sbs_decode.hf.engine.positions import position_embedding, shortened
 from sbs_decode.hf.engine.prefill import Prefill, cache_parts
 from sbs_decode.hf.engine.rows import features_by_row
 from sbs_decode.hf.engine.tree_cache import TreeCache
-from sbs_decode.hf.generate.settings import compute_dtype
 
-_MAX_ROWS_ON_CPU = 32
-_MAX_ROWS_ON_ACCELERATOR = 256
+Cache = TypeVar("Cache", bound=TreeCache)
+
 # A step is given these, or can do without them. Any other argument needs the model's own steps.
 _KNOWN_ARGUMENTS = {
     "attention_mask",
@@ -56,42 +55,34 @@ def can_use_tree(prefill: Prefill) -> bool:
     return is_whole and not has_unknown_window and not getattr(config, "attention_chunk_size", None)
 
 
-def is_tree_faster(prefill: Prefill, rows_per_input: int) -> bool:
-    """Each query meets the entries of all its input's rows, so the work is quadratic in their number."""
-    if not prefill.logits.is_cpu:
-        return rows_per_input <= _MAX_ROWS_ON_ACCELERATOR
-    # A CPU attends to single queries quickly only in full precision. There the gain is in sharing a prompt.
-    request = prefill.request
-    is_mostly_prompt = rows_per_input * request.max_new_tokens <= 4 * request.prompt_length
-    is_half = compute_dtype(prefill.model).itemsize < 4
-    return rows_per_input <= _MAX_ROWS_ON_CPU and (is_half or is_mostly_prompt)
-
-
-class TreeDecoder:
+class TreeDecoder(Generic[Cache]):
     """Gives the raw next-token logits of prefixes. Empty prefixes start it again from the prefill."""
 
     _paths: Tensor
     _entries: dict[Prefix, list[int]]
     """For `logits_after`, the path of each prefix seen so far, after its prompt."""
 
-    def __init__(self, prefill: Prefill, rows_per_input: int, buffers: Buffers | None = None) -> None:
+    def __init__(self, prefill: Prefill, tree: Cache) -> None:
         self.prefill, self.model, self.device = prefill, prefill.model, prefill.logits.device
-        self.tree = TreeCache(prefill, buffers or Buffers(), rows_per_input)
-        self._has_relative_positions = any(read.has_bias for read in prefill.reads.values())
-        self._can_mix_depths = False  # one pass shows whether it can
-        self._restart()
+        self.tree = tree
+        self._position_embedding = position_embedding(self.model)
+        self._ignores_length = self._position_embedding is not None or any(
+            read.has_bias for read in prefill.reads.values()
+        )
+        """Its positions are then relative, or set here for each row."""
+        self.has_position_per_row = self._ignores_length or "position_ids" in prefill.kwargs
+        self.can_mix_depths: bool | None = None  # the first pass shows whether it can
+        self.restart()
 
     def __call__(self, prefixes: Prefixes) -> Tensor:
         """One step of a beam."""
         tree, depth = self.tree, prefixes.tokens.shape[1]
         if depth == 0:
-            self._restart()
+            self.restart()
             return self.prefill.logits.clone()
 
         tokens, inputs, parents = (each.to(self.device) for each in (prefixes.tokens[:, -1:], *prefixes[1:]))
-        groups = tree.group(inputs)
-        paths = tree.compact(groups, self._paths.index_select(0, parents), depth)
-        entries = groups.columns + tree.reserve(groups)
+        entries, paths = tree.add(inputs, self._paths.index_select(0, parents))
         self._paths = torch.cat([paths, entries[:, None]], 1)
         with self.routed():
             return self.forward(
@@ -101,7 +92,7 @@ class TreeDecoder:
     def logits_after(self, prefixes: Sequence[Prefix]) -> Tensor:
         """`[N, V]` for prefixes of any lengths. Tokens that an earlier call has seen are not run again."""
         if not self._entries:
-            self._restart()
+            self.restart()
             self._entries = {(index, ()): [] for index in range(self.tree.batch_size)}
         wanted = {prefix for prefix in prefixes if prefix[1]}
         for index, tokens in [*wanted]:
@@ -111,10 +102,23 @@ class TreeDecoder:
         logits: dict[Prefix, Tensor] = {(index, ()): row for index, row in enumerate(self.prefill.logits)}
         waiting = sorted(wanted, key=lambda prefix: (len(prefix[1]), prefix))
         while waiting:
-            rows = [each for each in waiting if self._can_mix_depths or len(each[1]) == len(waiting[0][1])]
-            logits.update(zip(rows, self._expand(rows), strict=True))
+            rows = [each for each in waiting if self.can_mix_depths or len(each[1]) == len(waiting[0][1])]
+            logits.update(zip(rows, self._expand_prefixes(rows), strict=True))
             waiting = waiting[len(rows) :]
         return torch.stack([logits[prefix] for prefix in prefixes])
+
+    def expand(
+        self, tokens: Tensor, inputs: Tensor, entries: Tensor, paths: Tensor, shortfalls: Tensor
+    ) -> Tensor:
+        """One pass over the last tokens `[N]` of paths whose lengths may differ."""
+        embedding, length = self._position_embedding, paths.shape[1] - 1
+        with self.routed(), nullcontext() if embedding is None else shortened(embedding, length, shortfalls):
+            logits = self.forward(
+                tokens[:, None], self.arguments_for(inputs), entries, paths, length, shortfalls
+            )
+        # Any other model that asks for the cache's length puts all rows there.
+        self.can_mix_depths = self._ignores_length or not self.tree.queries.was_asked_for_length
+        return logits
 
     def arguments_for(self, inputs: Tensor) -> dict[str, Any]:
         """The model's arguments for rows of these inputs, with the position that their paths start from."""
@@ -144,8 +148,8 @@ class TreeDecoder:
     ) -> Tensor:
         """The `routed` pass over one token `[N, 1]` per row, with the other fields of `Queries`."""
         queries = self.tree.queries
-        queries.places = entries.add(queries.groups.inputs, alpha=self.tree.capacity)
-        queries.paths, queries.length, queries.shortfalls, queries.masks = paths, length, shortfalls, {}
+        queries.places = self.tree.places(entries)
+        queries.paths, queries.length, queries.shortfalls, queries.prepared = paths, length, shortfalls, {}
         # The model hands a 4D mask on as it is, and the route has its own.
         side = "decoder_" if self.model.config.is_encoder_decoder else ""
         arguments = arguments | {
@@ -157,30 +161,23 @@ class TreeDecoder:
                 length if shortfalls is None else length - shortfalls[:, None]
             )
         logits = self.model(**arguments).logits[:, -1]
-        queries.masks = {}
+        queries.prepared = {}
         return logits
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
+        """Forget all but the prompts."""
         self.tree.clear()
         self._paths = self.tree.prompt_paths
         self._entries = {}
 
-    def _expand(self, rows: list[Prefix]) -> Tensor:
+    def _expand_prefixes(self, rows: list[Prefix]) -> Tensor:
         """One pass over the last token of each prefix. They come shortest first."""
         tree, longest = self.tree, len(rows[-1][1])
         fields = torch.tensor([(index, ids[-1], longest - len(ids)) for index, ids in rows])
         inputs, tokens, shortfalls = fields.T.contiguous().to(self.device)
-        groups = tree.group(inputs)
-        tree.make_room(groups)
-        entries = groups.columns + tree.reserve(groups)
+        entries, _ = tree.add(inputs)
         for (index, ids), entry in zip(rows, entries.tolist(), strict=True):
             self._entries[index, ids] = [*self._entries[index, ids[:-1]], entry]
         own = torch.tensor([self._entries[row] + [0] * (longest - len(row[1])) for row in rows])
         paths = torch.cat([tree.prompt_paths[inputs], own.to(self.device)], 1)
-        with self.routed():
-            logits = self.forward(
-                tokens[:, None], self.arguments_for(inputs), entries, paths, paths.shape[1] - 1, shortfalls
-            )
-        # A model that asks for the cache's length puts all rows there, unless its positions are relative.
-        self._can_mix_depths = self._has_relative_positions or not tree.queries.was_asked_for_length
-        return logits
+        return self.expand(tokens, inputs, entries, paths, shortfalls)

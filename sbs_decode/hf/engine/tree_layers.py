@@ -1,63 +1,56 @@
 """The cache layers of tree attention. The model sees placeholders in place of their entries.
 
 A prefix is a *path*: for each of its positions, the prompt's included, the entry that holds that token.
-A pass feeds new tokens as queries of their input, under a mask that shows each query its own path.
+A pass feeds each prefix's new token as a query that sees its own path.
 Entry 0 is never shown, and paths point to it at padding and past their end.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicLayer
 
-from sbs_decode.hf.engine.attention import KeysAndValues, attend_shared, placeholder, pool_mask
+from sbs_decode.hf.engine.attention import KeysAndValues, attend_shared, placeholder
 from sbs_decode.hf.engine.groups import RowGroups
+from sbs_decode.hf.engine.prefill import Read
 
 
 class Queries:
     """The N rows of the running pass, as all layers see them."""
 
+    inputs: Tensor
     groups: RowGroups
     places: Tensor
     """`[N]`: where each row's new entry goes, counted through all inputs."""
     width: int
-    """How many entries of each input attention reads."""
+    """How many entries of each input a mask covers."""
     paths: Tensor
     """`[N, L]`"""
     length: int | Tensor
     """The position of the new token in the longest path."""
     shortfalls: Tensor | None
     """`[N]`: by how much each path is shorter than that, if any is."""
-    masks: dict[Any, tuple[Tensor | None, Tensor]]
+    prepared: dict[Any, tuple[Tensor | None, Any]]
     was_asked_for_length = False
 
-    def mask(self, layer: "TreeLayer", bias: Tensor | None) -> Tensor:
-        """Layers of one kind share it, unless each has its own position bias `[1, heads, 1, L]`."""
-        kind = layer.window, layer.query_heads, layer.entries[0].shape[2]
-        if kind not in self.masks or self.masks[kind][0] is not bias:
-            self.masks[kind] = bias, pool_mask(self._row_masks(layer, bias), *kind[1:], self.groups)
-        return self.masks[kind][1]
+    def shared(self, layer: Any, bias: Tensor | None) -> Any:
+        """What a layer prepares for this pass. Those of one kind share it, unless each has its own bias."""
+        if layer.kind not in self.prepared or self.prepared[layer.kind][0] is not bias:
+            self.prepared[layer.kind] = bias, layer.prepare(bias)
+        return self.prepared[layer.kind][1]
 
-    def _row_masks(self, layer: "TreeLayer", bias: Tensor | None) -> Tensor:
-        """`[N, 1 or key heads, query heads per key head, entries]`"""
-        paths, (_, _, key_heads, _), dtype = self.paths, layer.entries[0].shape, layer.entries[0].dtype
-        if layer.window is not None and layer.window < paths.shape[1]:
-            paths = paths * (self._positions() > self.length - layer.window)
-        group = layer.query_heads // key_heads
-        heads = group if bias is None else layer.query_heads
-        mask = paths.new_full((len(paths), heads, self.width), -math.inf, dtype=dtype)
-        index = paths[:, None].expand(-1, heads, -1)
-        if bias is None:
-            mask.scatter_(2, index, 0.0)
-        else:
-            bias = bias[0, :, 0].to(mask.device, dtype)
-            if self.shortfalls is not None:
-                bias = bias[:, self._positions().clamp(max=paths.shape[1] - 1)].transpose(0, 1)
-            mask.scatter_(2, index, bias.expand_as(index))
-        mask[..., 0].fill_(-math.inf)
-        return mask.unflatten(1, (-1, group))
+    def visible_paths(self, window: int | None) -> Tensor:
+        if window is None or window >= self.paths.shape[1]:
+            return self.paths
+        return self.paths * (self._positions() > self.length - window)
+
+    def bias_by_row(self, bias: Tensor) -> Tensor:
+        """`[N or 1, heads, L]`, given the position bias `[1, heads, 1, L]` of the longest path."""
+        bias = bias[0, :, 0].to(self.paths.device)
+        if self.shortfalls is None:
+            return bias[None]
+        return bias[:, self._positions().clamp(max=self.paths.shape[1] - 1)].transpose(0, 1)
 
     def _positions(self) -> Tensor:
         """Where each token would stand if all paths ended together."""
@@ -65,17 +58,26 @@ class Queries:
         return positions if self.shortfalls is None else positions + self.shortfalls[:, None]
 
 
-class TreeLayer(DynamicLayer):
-    """One layer's keys and values, each `[inputs, capacity, heads, depth]`."""
+class RoutedLayer(DynamicLayer):
+    """A layer that computes its attention itself. The route knows it by the identity of its `values`."""
 
     keys: Tensor
     values: Tensor
 
-    def __init__(self, queries: Queries, entries: list[Tensor], query_heads: int, window: int | None) -> None:
+    def __init__(self, queries: Queries, read: Read, like: Tensor) -> None:
         super().__init__()
-        self.queries, self.entries, self.query_heads, self.window = queries, entries, query_heads, window
-        self.is_initialized, self.is_sliding = True, window is not None
-        self.keys, self.values = (placeholder(each, 1, 1, 1, 1) for each in entries)
+        self.queries, self.query_heads, self.key_heads = queries, read.query_heads, read.key_heads
+        self.window = getattr(read.layer, "sliding_window", None)
+        self.kind = isinstance(self, TreeLayer), self.window, self.query_heads, self.key_heads
+        self.is_initialized, self.is_sliding = True, self.window is not None
+        self.keys, self.values = placeholder(like, 1, 1, 1, 1), placeholder(like, 1, 1, 1, 1)
+
+    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
+        raise NotImplementedError
+
+
+class TreeLayer(RoutedLayer):
+    """One layer of self-attention."""
 
     def get_seq_length(self) -> Any:
         self.queries.was_asked_for_length = True
@@ -87,30 +89,29 @@ class TreeLayer(DynamicLayer):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        for entries, states in zip(self.entries, (key_states, value_states), strict=True):
-            places = self.queries.places.to(entries.device)
-            entries.flatten(0, 1).index_copy_(0, places, states[:, :, 0].to(entries.dtype))
+        self.store(key_states, value_states)
         # T5 computes its position bias for as many positions as it finds keys.
         return self.keys.expand(-1, -1, self.queries.paths.shape[1], -1), self.values
 
-    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
-        groups, width = self.queries.groups, self.queries.width
-        shared = KeysAndValues(*(each[: groups.batch_size, :width].transpose(1, 2) for each in self.entries))
-        return attend_shared(
-            query, shared, self.queries.mask(self, options.get("position_bias")), groups, options
-        )
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        raise NotImplementedError
 
 
-class SourceLayer(DynamicLayer):
+class SourceLayer(RoutedLayer):
     """One layer's keys and values of the source, `[inputs, heads, length, depth]`, and any mask on them."""
 
-    def __init__(self, queries: Queries, entries: list[Tensor]) -> None:
-        super().__init__()
-        self.queries, self.entries, self.is_initialized = queries, entries, True
-        self.keys, self.values = (placeholder(each, 1, 1, 1, 1) for each in entries[:2])
+    def __init__(self, queries: Queries, read: Read, entries: list[Tensor]) -> None:
+        super().__init__(queries, read, entries[1])
+        self.entries = entries
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
         # T5 passes a position bias here too, but one of zeros.
         groups = self.queries.groups
         keys, values, *mask = (each[: groups.batch_size] for each in self.entries)
         return attend_shared(query, KeysAndValues(keys, values), mask[0] if mask else None, groups, options)
+
+
+def taken(layer: Any) -> list[Tensor]:
+    """A prefilled layer's keys and values, which it gives up so that the prompt is not held twice."""
+    states, layer.keys, layer.values = [layer.keys, layer.values], None, None
+    return states

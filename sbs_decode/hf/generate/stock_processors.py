@@ -63,3 +63,24 @@ def precomputed(processor: Any, logits: Tensor) -> Any:
 
 def acts_at(processor: Any, length: int) -> bool:
     return type(processor) not in _OF_LENGTH or _OF_LENGTH[type(processor)](processor, length)
+
+
+def processed(scores: Tensor, processors: list[Any], length: int) -> Tensor:
+    """Run processors that read no tokens, for rows of `length` tokens."""
+    ids = scores.new_empty((), dtype=torch.long).expand(len(scores), length)  # only their shape is read
+    for process in processors:
+        is_exact = isinstance(process, Bias)  # adding it widens the scores too
+        scores = process(
+            ids, scores if is_exact else scores.to(torch.promote_types(scores.dtype, torch.float32))
+        )
+    return scores
+
+
+def processed_by_row(scores: Tensor, processors: list[Any], lengths: list[int]) -> Tensor:
+    """The same for rows of different lengths. Those that depend on it only mask, which any dtype can hold."""
+    for processor in processors:
+        if type(processor) not in _OF_LENGTH:
+            scores = processed(scores, [processor], 1)
+        elif rows := [row for row, length in enumerate(lengths) if acts_at(processor, length)]:
+            scores[rows] = processed(scores[rows], [processor], lengths[rows[0]]).to(scores.dtype)
+    return scores

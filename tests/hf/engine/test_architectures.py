@@ -66,10 +66,10 @@ def assert_plain(model, inputs, samples):
     torch.testing.assert_close(samples.log_probs, expected, rtol=0, atol=checks.TOLERANCE)
 
 
-@pytest.fixture(params=["tree", "rows, optimized"])
+@pytest.fixture(params=["pool", "masked", "rows, optimized"])
 def prepare(request, monkeypatch):
-    with checks.preferring(request.param):
-        if request.param == "tree":
+    with checks.preferring(request.param.split(",")[0]):
+        if "optimized" not in request.param:
             yield lambda model: model
         else:
             monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)  # or tiny layers would stay on the default path

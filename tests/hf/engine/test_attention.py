@@ -1,24 +1,32 @@
 """Attention on keys that are stored once equals attention on a copy of them in every row."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.llama.modeling_llama import eager_attention_forward
 
 from sbs_decode.hf.engine.attention import (
     KeysAndValues,
     additive,
+    attend_own,
     attend_shared,
     attend_shared_and_own,
+    by_key_head,
     pool_mask,
+    widen,
 )
+from sbs_decode.hf.engine.gathering import Gathered, Pattern, Table
 from sbs_decode.hf.engine.groups import RowGroups
 
 
 def ours(query, shared, own, mask, inputs, **options):
     groups, mask = RowGroups(inputs, len(shared.keys)), None if mask is None else additive(mask, query.dtype)
     if own.keys.shape[2]:
+        mask = None if mask is None else by_key_head(mask, shared.keys.shape[1])
         return attend_shared_and_own(query, shared, own, mask, groups, options)
     pooled = None if mask is None else pool_mask(mask, query.shape[1], shared.keys.shape[1], groups)
     return attend_shared(query, shared, pooled, groups, options)
@@ -74,3 +82,44 @@ def test_half_precision_is_as_accurate_as_torch(dtype, own_length, spread):
     exact = plain(query.double(), keys.double(), values.double(), None)
     stock = F.scaled_dot_product_attention(query, keys, values, enable_gqa=True).transpose(1, 2)
     assert (ours(query, shared, own, None, inputs) - exact).norm() <= 1.1 * (stock - exact).norm()
+
+
+def gathered(query, keys, values, entries, mask=None, **options):
+    """Attention on `entries` of a table, and the same keys and values copied into each row."""
+    table, key_heads = Table(widen(keys), values), keys.shape[1]
+    own = Gathered(table, Pattern(entries, table.keys, query.shape[1]))
+    mask = None if mask is None else by_key_head(mask, key_heads)
+    copies = [each[entries].transpose(1, 2) for each in (keys, values)]
+    return attend_own(query, own, key_heads, mask, options), copies
+
+
+@given(
+    rows=st.integers(1, 6),
+    queries_per_key=st.integers(1, 3),
+    length=st.integers(1, 9),
+    has_bias=st.booleans(),
+    extra=st.sampled_from([None, "softcap", "s_aux"]),
+)
+def test_gathering_equals_the_formula_on_entries_in_any_order(rows, queries_per_key, length, has_bias, extra):
+    torch.manual_seed(0)
+    heads = 2 * queries_per_key
+    query, keys, values = torch.randn(rows, heads, 1, 4), torch.randn(9, 2, 4), torch.randn(9, 2, 6)
+    mask = torch.randn(rows, heads, 1, length) if has_bias else None
+    options = {None: {}, "softcap": {"softcap": 0.7}, "s_aux": {"s_aux": torch.randn(heads)}}[extra]
+    output, copies = gathered(query, keys, values, torch.randint(9, (rows, length)), mask, **options)
+    torch.testing.assert_close(output, plain(query, *copies, mask, **options))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("spread", [1, 8])
+def test_gathering_in_half_precision_is_more_accurate_than_eager_attention(dtype, spread):
+    """Like eager attention it rounds the weights, which torch's kernel does before it normalises them."""
+    torch.manual_seed(0)
+    query, table = (spread * torch.randn(15, 9, 1, 64)).to(dtype), torch.randn(2, 500, 3, 64).to(dtype)
+    output, copies = gathered(query, *table, torch.randint(500, (15, 200)))
+    exact = plain(query.double(), *(each.double() for each in copies), None)
+    stock = F.scaled_dot_product_attention(query, *copies, enable_gqa=True).transpose(1, 2)
+    eager, _ = eager_attention_forward(
+        SimpleNamespace(num_key_value_groups=3, training=False), query, *copies, None, 1 / 8
+    )
+    assert (output - exact).norm() <= min(1.4 * (stock - exact).norm(), (eager - exact).norm())

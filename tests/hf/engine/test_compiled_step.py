@@ -28,7 +28,7 @@ def as_on_cuda(monkeypatch):
         return lambda *inputs: run.replays.append(inputs) or graph(*inputs)
 
     def run(model, prompts, **settings):
-        with monkeypatch.context() as patch, preferring("tree"):
+        with monkeypatch.context() as patch, preferring("pool"):
             patch.setattr(engine, "_is_accelerator", lambda device: True)
             patch.setattr(engine, "_has_graphs", lambda device: True)
             return sample(model, **padded_batch(model, prompts), **SETTINGS | settings)

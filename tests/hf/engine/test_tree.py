@@ -14,12 +14,14 @@ from transformers import AutoModelForSeq2SeqLM, DynamicCache
 
 from sbs_decode import sample
 from sbs_decode.core.noise import root_keys
+from sbs_decode.hf.engine import pool_cache
 from sbs_decode.hf.engine.buffers import Buffers
 from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.request import with_request
 from sbs_decode.strategies.stochastic_beam import traced_search
 
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
+CACHES = pytest.mark.parametrize("cache", ["pool", "masked"])
 
 
 @pytest.mark.parametrize(
@@ -39,10 +41,11 @@ SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
         ("bart", {}, "UnpaddedDecoders"),
     ],
 )
-def test_each_decoder_scores_prefixes_of_any_lengths(model_type, options, decoder):
+@CACHES
+def test_each_decoder_scores_prefixes_of_any_lengths(model_type, options, decoder, cache):
     model, prompts = tiny_model(model_type, **options), random_prompts(2, 6, 4)
     inputs = padded_batch(model, prompts)
-    with checks.preferring("tree"):
+    with checks.preferring(cache):
         assert checks.decoder_of(model, inputs) == decoder
         samples = sample(model, **inputs, k=3, seed=0, max_new_tokens=6)
         assert_rescores(model, prompts, samples, tolerance=checks.TOLERANCE)
@@ -50,7 +53,8 @@ def test_each_decoder_scores_prefixes_of_any_lengths(model_type, options, decode
 
 
 @pytest.mark.parametrize("build", [tiny_llama, tiny_t5])
-def test_one_pass_serves_all_depths_and_nothing_runs_twice(build):
+@CACHES
+def test_one_pass_serves_all_depths_and_nothing_runs_twice(build, cache):
     model, rows = build(9), []
     model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
 
@@ -60,10 +64,11 @@ def test_one_pass_serves_all_depths_and_nothing_runs_twice(build):
         engine.logits_after([(0, (3, 4, 5, 6)), (0, (3, 2))])
         return rows[1:]
 
-    with checks.preferring("tree"):
+    with checks.preferring(cache):
         assert checks.on_engine(model, padded_batch(model, [[2, 3], [4]]), expand) == [1, 5, 2]
 
 
+@CACHES
 @settings(max_examples=15)
 @given(
     build=st.sampled_from([tiny_llama, tiny_t5]),
@@ -72,14 +77,17 @@ def test_one_pass_serves_all_depths_and_nothing_runs_twice(build):
     temperature=st.sampled_from([0.2, 1.0]),
     seed=st.integers(0, 99),
 )
-def test_it_equals_rows_while_inputs_end_and_the_cache_is_compacted(build, k, repeats, temperature, seed):
+def test_it_equals_rows_while_inputs_end_and_the_cache_is_compacted(
+    cache, build, k, repeats, temperature, seed
+):
     model = build(12, seed).double()
     arguments = padded_batch(model, [[2, 3, 4], [5], [6, 7], [8, 9, 10, 11]])
     arguments |= {"k": k, "repeats": repeats, "temperature": temperature, "seed": seed, "max_new_tokens": 25}
     with checks.preferring("rows"):
         expected = sample(model, **arguments)
-    with checks.preferring("tree"), pytest.MonkeyPatch.context() as patch:
+    with checks.preferring(cache), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Buffers, "steps_ahead", 2)
+        patch.setattr(pool_cache, "_STEPS_AHEAD", 1)
         samples = sample(model, **arguments)
     assert drawn(samples) == drawn(expected)
     torch.testing.assert_close(samples.log_probs, expected.log_probs, atol=1e-4, rtol=0)
@@ -88,28 +96,27 @@ def test_it_equals_rows_while_inputs_end_and_the_cache_is_compacted(build, k, re
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_window_that_the_callers_cache_does_not_know_keeps_the_models_own_masks():
     model, prompts = tiny_model("mistral"), random_prompts(3)
-    with checks.preferring("tree"):
-        samples = sample(
-            model, **padded_batch(model, prompts), past_key_values=DynamicCache(), k=3, max_new_tokens=8
-        )
+    samples = sample(
+        model, **padded_batch(model, prompts), past_key_values=DynamicCache(), k=3, max_new_tokens=8
+    )
     assert_rescores(model, prompts, samples)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "prompt_length", "k", "decoder"),
-    [
-        (torch.float32, 5, 8, "RowDecoder"),
-        (torch.float32, 100, 8, "TreeDecoder"),
-        (torch.bfloat16, 5, 8, "TreeDecoder"),
-        (torch.bfloat16, 100, 40, "RowDecoder"),
-    ],
+    ("model_type", "options"), [("llama", {}), ("gemma2", {"sliding_window": 142}), ("t5", SEQ2SEQ)]
 )
-def test_a_cpu_takes_the_tree_for_long_prompts_and_half_precision(dtype, prompt_length, k, decoder):
-    model = tiny_model("llama").to(dtype)
-    assert checks.decoder_of(model, padded_batch(model, random_prompts(prompt_length)), k=k) == decoder
+def test_long_prompts_and_sources_are_read_whole(model_type, options):
+    model, prompts = (
+        tiny_model(model_type, max_position_embeddings=256, **options),
+        random_prompts(140, 9, 70),
+    )
+    inputs = padded_batch(model, prompts)
+    assert checks.decoder_of(model, inputs) == "TreeDecoder"
+    samples = sample(model, **inputs, k=8, seed=0, max_new_tokens=6)
+    assert_rescores(model, prompts, samples, tolerance=checks.TOLERANCE)
 
 
-@pytest.mark.parametrize("decoder", ["tree", "rows"])
+@pytest.mark.parametrize("decoder", ["pool", "masked", "rows"])
 def test_one_engine_serves_one_request_after_another(decoder):
     engine = ModelEngine()
     for model, prompts in [(tiny_llama(9), [[2, 3], [4]]), (tiny_t5(7), [[5, 6]])]:
@@ -124,7 +131,7 @@ def test_one_engine_serves_one_request_after_another(decoder):
             )
 
 
-@pytest.mark.parametrize("decoder", ["tree", "rows"])
+@pytest.mark.parametrize("decoder", ["pool", "masked", "rows"])
 def test_the_cache_is_freed_when_the_call_returns(decoder):
     """A reference cycle would keep a GPU's memory until the collector happens to run."""
     model = tiny_t5(9)
@@ -144,7 +151,7 @@ def test_the_cache_is_freed_when_the_call_returns(decoder):
         gc.enable()
 
 
-@pytest.mark.parametrize("decoder", ["tree", "rows"])
+@pytest.mark.parametrize("decoder", ["pool", "masked", "rows"])
 def test_bfloat16_is_as_close_to_float64_as_a_plain_pass(decoder):
     model, prompts = tiny_model("llama", head_dim=64).bfloat16(), random_prompts(100)
     for layer in model.model.layers:  # sharp attention, whose scores need their precision

@@ -1,0 +1,159 @@
+"""The tree of prefixes as an accelerator keeps it: a row of entries per input, read whole under a mask."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sbs_decode.hf.engine.attention import KeysAndValues, additive, attend_shared, pool_mask
+from sbs_decode.hf.engine.buffers import Buffers
+from sbs_decode.hf.engine.groups import RowGroups
+from sbs_decode.hf.engine.prefill import Prefill, Read
+from sbs_decode.hf.engine.tree_cache import TreeCache
+from sbs_decode.hf.engine.tree_layers import Queries, SourceLayer, TreeLayer, taken
+
+
+class MaskedCache(TreeCache):
+    """The prompt's entries come first, and `used` counts all so far."""
+
+    def __init__(self, prefill: Prefill, rows_per_input: int, buffers: Buffers) -> None:
+        self.buffers = buffers
+        self._spare = rows_per_input * min(buffers.steps_ahead, prefill.request.max_new_tokens)
+        super().__init__(prefill)
+        self._row_of_input = torch.arange(self.batch_size, device=self.device)
+
+    def __del__(self) -> None:
+        by_kind: dict[str, list[Any]] = {"tree": self.layers, "source": self.source_layers}
+        for kind, layers in by_kind.items():
+            for index, layer in enumerate(layers):
+                for part, buffer in enumerate(layer.entries):
+                    self.buffers.give_back((kind, index, part), buffer)
+
+    @property
+    def capacity(self) -> int:
+        return self.layers[0].entries[0].shape[1]
+
+    def clear(self) -> None:
+        self.used = self.prompt_length + 1
+
+    def add(self, inputs: Tensor, live: Tensor | None = None) -> tuple[Tensor, Any]:
+        groups = self._group(inputs)
+        if live is not None:
+            live = self.compact(groups, live, live.shape[1] - self.prompt_length + 1)
+        elif self.used + groups.width > self.capacity:
+            self._move(torch.arange(self.used, device=self.device).expand(self.batch_size, -1), groups)
+        return groups.columns + self.reserve(groups), live
+
+    def places(self, entries: Tensor) -> Tensor:
+        return entries.add(self.queries.groups.inputs, alpha=self.capacity)
+
+    def _group(self, inputs: Tensor) -> RowGroups:
+        """Group rows by input, after moving those inputs to the front, so that the others cost nothing."""
+        rows = self._row_of_input[inputs]
+        is_present = rows.bincount(minlength=self.batch_size) > 0
+        count = int(is_present.sum())
+        if not is_present[:count].all():
+            gaps, movers = (~is_present[:count]).nonzero()[:, 0], is_present[count:].nonzero()[:, 0] + count
+            targets, sources = torch.cat([gaps, movers]), torch.cat([movers, gaps])
+            stored = [each[:, : self.used] for layer in self.layers for each in layer.entries]
+            for entries in (*stored, *(each for layer in self.source_layers for each in layer.entries)):
+                entries[targets.to(entries.device)] = entries[sources.to(entries.device)]
+            moved = torch.arange(self.batch_size, device=self.device).index_copy_(0, sources, targets)
+            self._row_of_input, rows = moved[self._row_of_input], moved[rows]
+        return RowGroups(rows, count)
+
+    def compact(self, groups: RowGroups, paths: Tensor, depth: int) -> Tensor:
+        """Make room for a pass by dropping the entries on none of its `paths`, and renumber those."""
+        is_full = self.used + groups.width > self.capacity
+        is_sparse = self.used > self.prompt_length + 2 * groups.width * depth + self.buffers.steps_ahead
+        if not is_full and not is_sparse:
+            return paths
+        is_kept = torch.zeros(groups.batch_size, self.used, dtype=torch.bool, device=self.device)
+        is_kept[:, : self.prompt_length + 1].fill_(True)
+        is_kept[groups.inputs[:, None], paths] = is_kept.new_ones(())
+        numbers = is_kept.cumsum(1) - 1
+        self._move((~is_kept).int().argsort(stable=True)[:, : int(numbers.max()) + 1], groups)
+        return numbers[groups.inputs[:, None], paths]
+
+    def reserve(self, groups: RowGroups) -> int:
+        """The first of the entries that the next pass fills. Each row takes that plus its column."""
+        self.used += groups.width
+        self.queries.groups = groups
+        self.queries.width = self.capacity if self.buffers.is_static else self.used
+        return self.used - groups.width
+
+    def _tree_layer(self, read: Read) -> "MaskedLayer":
+        entries, used = [], self.prompt_length + 1
+        for part, states in enumerate(taken(read.layer)):
+            inputs, heads, _, depth = states.shape
+            shape = inputs, self.buffers.size(used + self._spare), heads, depth
+            entries.append(self.buffers.zeros(("tree", len(self.layers), part), states, *shape))
+            entries[-1][:, 1:used] = states.transpose(1, 2)
+        return MaskedLayer(self.queries, read, entries)
+
+    def _source_layer(self, read: Read) -> SourceLayer:
+        parts = taken(read.layer)
+        inputs, _, length, _ = parts[0].shape
+        spare = self.buffers.size(length) - length
+        parts = [F.pad(each, (0, 0, 0, spare)) for each in parts]
+        if read.visible is not None or self.buffers.is_static:
+            visible = parts[0].new_ones(length, dtype=torch.bool) if read.visible is None else read.visible
+            parts.append(
+                additive(F.pad(visible.expand(inputs, -1), (0, spare))[:, None, None], parts[0].dtype)
+            )
+        name = "source", len(self.source_layers)
+        entries = [
+            self.buffers.zeros((*name, part), each, *each.shape).copy_(each)
+            for part, each in enumerate(parts)
+        ]
+        return SourceLayer(self.queries, read, entries)
+
+    def _move(self, kept: Tensor, groups: RowGroups) -> None:
+        """Move the entries `kept` `[b, n]` of the first b inputs to the front, or to larger buffers."""
+        (count, self.used), prompt = kept.shape, slice(self.prompt_length + 1)
+        room = max(self.used - self.prompt_length, self.buffers.steps_ahead // 2 * groups.width)
+        capacity = self.buffers.size(self.used + room)
+        places = (kept + torch.arange(count, device=self.device)[:, None] * self.capacity).flatten()
+        for index, layer in enumerate(self.layers):
+            for part, old in enumerate(layer.entries):
+                moved = old.flatten(0, 1).index_select(0, places.to(old.device)).unflatten(0, kept.shape)
+                if capacity > old.shape[1]:
+                    name = "tree", index, part
+                    layer.entries[part] = self.buffers.zeros(name, old, len(old), capacity, *old.shape[2:])
+                    layer.entries[part][count:, prompt] = old[count:, prompt]
+                    self.buffers.give_back(name, old)
+                layer.entries[part][:count, : self.used] = moved
+
+
+class MaskedLayer(TreeLayer):
+    """One layer's keys and values, each `[inputs, capacity, heads, depth]`."""
+
+    def __init__(self, queries: Queries, read: Read, entries: list[Tensor]) -> None:
+        super().__init__(queries, read, entries[1])
+        self.entries = entries
+
+    def store(self, keys: Tensor, values: Tensor) -> None:
+        for entries, states in zip(self.entries, (keys, values), strict=True):
+            places = self.queries.places.to(entries.device)
+            entries.flatten(0, 1).index_copy_(0, places, states[:, :, 0].to(entries.dtype))
+
+    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
+        groups, width = self.queries.groups, self.queries.width
+        shared = KeysAndValues(*(each[: groups.batch_size, :width].transpose(1, 2) for each in self.entries))
+        mask = self.queries.shared(self, options.get("position_bias"))
+        return attend_shared(query, shared, mask, groups, options)
+
+    def prepare(self, bias: Tensor | None) -> Tensor:
+        """The mask that shows each query its path, with any position bias added."""
+        queries, dtype, group = self.queries, self.entries[0].dtype, self.query_heads // self.key_heads
+        paths, heads = queries.visible_paths(self.window), group if bias is None else self.query_heads
+        mask = paths.new_full((len(paths), heads, queries.width), -math.inf, dtype=dtype)
+        index = paths[:, None].expand(-1, heads, -1)
+        if bias is None:
+            mask.scatter_(2, index, 0.0)
+        else:
+            mask.scatter_(2, index, queries.bias_by_row(bias).to(dtype).expand_as(index))
+        mask[..., 0].fill_(-math.inf)
+        return pool_mask(mask.unflatten(1, (-1, group)), self.query_heads, self.key_heads, queries.groups)
