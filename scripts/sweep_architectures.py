@@ -64,7 +64,7 @@ def judge(model_type: str, family: str) -> Finding:
     except Exception as error:
         return Finding(NOT_BUILT, detail=repr(error))
     try:
-        with checks.preferring("pool"):
+        with checks.staggering():
             return check(*built)
     except AssertionError as error:
         return Finding(WRONG, detail=str(error))
@@ -78,9 +78,10 @@ def check_text(model) -> Finding:
     uses_tree = checks.decoder_of(model, padded_batch(model, prompts[1:])) == "TreeDecoder"
     is_plain = scores_are_plain(model, prompts) & scores_are_plain(model, random_prompts(66, 70))
 
-    # The other decoder, on layers that take the optimised path however small they are.
-    with checks.preferring("rows"), mock.patch.object(linear, "_MIN_WEIGHTS", 0):
-        for lengths in [(2, 7), (66, 70), (5,)]:
+    # The other caches, on layers that take the optimised path however small they are.
+    others = [("rows", (2, 7)), ("rows", (66, 70)), ("rows", (5,))]
+    for cache, lengths in others + uses_tree * [("masked", (2, 3)), ("masked", (66, 70)), ("pool", (2, 3))]:
+        with checks.preferring(cache), mock.patch.object(linear, "_MIN_WEIGHTS", 0):
             is_plain &= scores_are_plain(optimize(model), random_prompts(*lengths))
 
     samples = sample(model, **inputs, **SETTINGS)

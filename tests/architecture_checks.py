@@ -28,6 +28,16 @@ def preferring(decoder):
         yield
 
 
+def staggering():
+    """Make every third open slot wait, so that even a small beam mixes depths."""
+
+    def due(beam, is_open, *_):
+        slots = is_open.flatten().nonzero()[:, 0]
+        return slots[torch.arange(len(slots)) % 3 < 2]
+
+    return mock.patch("sbs_decode.hf.engine.staggered_rows.due", due)
+
+
 def decoder_of(model, inputs, **settings):
     """The name of the decoder that a call would use."""
     return on_engine(model, inputs, lambda engine: type(engine.decoder).__name__, **settings)

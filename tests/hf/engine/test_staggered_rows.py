@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from architecture_checks import staggering
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_commands import tiny_tokenizer
@@ -24,7 +25,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from sbs_decode import extend, sample
 from sbs_decode.errors import UndefinedDistributionError
-from sbs_decode.hf.engine import pool_cache, staggered_rows
+from sbs_decode.hf.engine import pool_cache
 from sbs_decode.hf.engine.drafts import Drafts, extended
 from sbs_decode.hf.engine.tree import TreeDecoder
 from sbs_decode.strategies.stochastic_beam import traced_search
@@ -35,16 +36,11 @@ FIELDS = ("log_probs", "gumbels", "threshold", "log_unsampled_mass", "token_log_
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Makes every third open slot wait, and lists how far each pass's rows are behind the deepest."""
-
-    def due(beam, is_open, *_):
-        slots = is_open.flatten().nonzero()[:, 0]
-        return slots[torch.arange(len(slots)) % 3 < 2]
-
-    monkeypatch.setattr(staggered_rows, "due", due)
+    """For each pass, how far its rows are behind the deepest."""
     shortfalls, expand = [], TreeDecoder.expand
     monkeypatch.setattr(TreeDecoder, "expand", lambda *args: shortfalls.append(args[-1]) or expand(*args))
-    return shortfalls
+    with staggering():
+        yield shortfalls
 
 
 def assert_as_in_step(model, prompts, fields=FIELDS, tolerance=1e-3, **arguments):
