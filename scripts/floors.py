@@ -12,6 +12,7 @@ PRODUCTS = {"aten::linear", "aten::addmm", "aten::addmm_", "aten::mm", "aten::mv
 PRODUCTS |= {"aten::mkldnn_linear", "mkldnn::_linear_pointwise"}
 ATTENTION = {"aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention_for_cpu"}
 ATTENTION |= {"aten::bmm", "aten::baddbmm", "aten::baddbmm_", "aten::softmax"}
+ATTENTION |= {"aten::sparse_sampled_addmm", "aten::embedding_bag"}
 
 
 class Profile(NamedTuple):

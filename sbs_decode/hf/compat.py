@@ -193,6 +193,10 @@ def is_rms_norm(kind: Any) -> bool:
     return is_unpatched and code(kind) in (code(LlamaRMSNorm), code(T5LayerNorm))
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(_get(module, "_forward_hooks") or forward_pre_hooks(module))
+
+
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     return _get(module, "_forward_pre_hooks")
 

@@ -84,6 +84,19 @@ _QUIRKS = {
 }
 
 
+_LLAMA_LAYERS = {f"{name}DecoderLayer": name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+
+
+def is_llama_layer(module: Any) -> bool:
+    """Whether a decoder layer, its attention and its MLP run transformers' own code for that family."""
+    if (name := _LLAMA_LAYERS.get(type(module).__name__)) is None:
+        return False
+    parts = module, getattr(module, "self_attn", module), getattr(module, "mlp", module)
+    return {type(part).forward.__module__ for part in parts} == {
+        f"transformers.models.{name}.modeling_{name}"
+    }
+
+
 def quirks(model: Any) -> Quirks:
     """Those of the model's architecture, or else of its text decoder's."""
     config = model.config

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.checksum import Checksums
+from sbs_decode.hf.engine.fused_layer import FusedLayer
 from sbs_decode.hf.engine.linear import fast_forwards
+from sbs_decode.hf.quirks import is_llama_layer
 
 
 def make_lean(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
@@ -25,6 +27,9 @@ def make_lean(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
             clone.__class__ = nn.Identity
         elif compat.is_rms_norm(kind) and module.weight in checksums:
             vars(clone)["forward"] = _rms_norm(module)
+    for clone in clones.values():
+        if is_llama_layer(clone) and FusedLayer.suits(clone):
+            vars(clone)["forward"] = FusedLayer(clone)
 
 
 def _rms_norm(module: Any) -> Any:

@@ -1,7 +1,6 @@
 """Linear layers through oneDNN, which on a CPU is up to four times as fast as the default on few rows."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -52,7 +51,7 @@ def fast_forwards(modules: Iterable[nn.Module], checksums: Checksums | None) -> 
             forwards[layers[0]] = Product(_pack(layers, checksums), layers).forward
         else:
             joined = Product(_pack(layers, checksums), layers)
-            forwards |= {layer: partial(joined.forward_of, index) for index, layer in enumerate(layers)}
+            forwards |= {layer: Part(joined, index) for index, layer in enumerate(layers)}
     return forwards
 
 
@@ -71,22 +70,27 @@ class Product:
         self._outputs: dict[int, Tensor] = {}
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self._takes(input):
-            return self._layers[0].forward(input)
+        if type(input) is not Tensor or input.dtype != self._dtype or not input.numel():
+            return torch.cat([layer.forward(input) for layer in self._layers], -1)
         return self._multiply(input, self.weight, self._bias, "none", [], "")
 
     def forward_of(self, index: int, input: Tensor) -> Tensor:
         """The first layer to be given an input computes the outputs of all."""
         if input is not self._input or index not in self._outputs:
-            if not self._takes(input):
-                return self._layers[index].forward(input)
             self._outputs = dict(enumerate(_split_contiguous(self.forward(input), self._sizes, -1)))
         output = self._outputs.pop(index)
         self._input = input if self._outputs else None
         return output
 
-    def _takes(self, input: Tensor) -> bool:
-        return type(input) is Tensor and input.dtype == self._dtype and input.numel() > 0
+
+class Part(NamedTuple):
+    """The `forward` of one of several joined layers."""
+
+    product: Product
+    place: int
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self.product.forward_of(self.place, input)
 
 
 def _suits(module: Any) -> bool:

@@ -1,17 +1,20 @@
 """The cheaper modules of a clone compute what the model's own do."""
 
+import peft
 import pytest
 import torch
-from tiny_models import tiny_model
+from architecture_checks import staggering
+from tiny_models import random_prompts, tiny_model
+from toys import assert_rescores, padded_batch
 from transformers import AutoModelForSeq2SeqLM
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from sbs_decode import optimize
+from sbs_decode import optimize, sample
 from sbs_decode.hf import compat
-from sbs_decode.hf.engine import linear
+from sbs_decode.hf.engine import fused_layer, linear
 from sbs_decode.hf.engine.checksum import weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
 from sbs_decode.hf.engine.lean import make_lean
@@ -73,7 +76,7 @@ def test_joined_layers_serve_any_inputs_in_any_order(monkeypatch):
     attention = tiny_model("qwen2").model.layers[0].self_attn
     attention.k_proj.bias = None
     clone, (first, second) = lean(optimize(attention)), torch.randn(2, 3, 32)
-    assert clone.q_proj.forward.func.__self__ is clone.v_proj.forward.func.__self__
+    assert clone.q_proj.forward.product is clone.v_proj.forward.product
     for name, states in zip("qkvvqkq", [first, first, first, first, second, first, first], strict=True):
         output = getattr(clone, f"{name}_proj")(states)
         assert output.is_contiguous()
@@ -82,3 +85,57 @@ def test_joined_layers_serve_any_inputs_in_any_order(monkeypatch):
 
     attention.v_proj.weight.data[0, 0] += 1
     torch.testing.assert_close(lean(attention).v_proj(first), attention.v_proj(first))
+
+
+@pytest.fixture
+def fused_steps(monkeypatch):
+    monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)
+    steps, rotation = [], fused_layer._rotation
+    monkeypatch.setattr(fused_layer, "_rotation", lambda *args: steps.append(1) or rotation(*args))
+    with staggering():
+        yield steps
+
+
+@needs_onednn
+@pytest.mark.parametrize("lengths", [(2, 5), (70, 66)])
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+        ("mistral", {"sliding_window": 72}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_a_fused_layer_scores_as_the_stock_one(model_type, options, lengths, fused_steps):
+    model, prompts = optimize(tiny_model(model_type, **options)), random_prompts(*lengths)
+    samples = sample(model, **padded_batch(model, prompts), k=4, seed=0, max_new_tokens=8)
+    assert fused_steps
+    assert_rescores(model, prompts, samples, tolerance=1e-3)
+
+
+@needs_onednn
+@pytest.mark.parametrize("change", ["hook", "own code"])
+def test_a_layer_that_the_caller_has_changed_is_not_fused(change, fused_steps):
+    model, prompts = optimize(tiny_model("llama")), random_prompts(3)
+    for layer in model.model.layers:
+        if change == "hook":
+            layer.self_attn.k_proj.register_forward_hook(lambda _, __, keys: 2 * keys)
+        else:
+            layer.mlp.__class__ = type("LlamaMLP", (type(layer.mlp),), {"forward": lambda _, states: states})
+    assert_rescores(
+        model, prompts, sample(model, torch.tensor(prompts), k=3, max_new_tokens=4), tolerance=1e-3
+    )
+    assert not fused_steps
+
+
+@needs_onednn
+def test_adapters_by_input_reach_layers_whose_other_projections_are_joined(fused_steps):
+    base, prompts = tiny_model("llama"), random_prompts(3, 3)
+    config = peft.LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    model = optimize(peft.get_peft_model(tiny_model("llama"), config).eval())
+    samples = sample(
+        model, torch.tensor(prompts), k=3, max_new_tokens=4, adapter_names=["default", "__base__"]
+    )
+    assert_rescores(base, prompts[1:], samples.select(1), tolerance=1e-3)
