@@ -51,10 +51,10 @@ class Engine(ABC):
             parents = [rows[index, tokens[:-1]] for index, tokens in level]
         return torch.stack([found[prefix] for prefix in prefixes])
 
-    def stagger(self) -> bool:
+    def try_to_stagger(self) -> bool:
         """Let the next search put off the prefixes that may not survive, if this engine can.
 
-        That changes no draw, as long as the policy is `select` and each input has one search.
+        That search must have one beam per input, and `select_running` as its policy.
         """
         return False
 

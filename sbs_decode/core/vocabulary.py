@@ -74,7 +74,7 @@ class NextTokens:
     ) -> None:
         self.logits, self.rows, self.temperature = logits, rows, temperature
         self.depth = depth
-        """The number of tokens in each active prefix."""
+        """The number of tokens in each active prefix, unless the search is staggered."""
         self.blocks = blocks or Blocks(logits.shape[-1], rows.device)
 
         self._peaks, totals, moments = self._sum_blocks().to(rows.device).double()

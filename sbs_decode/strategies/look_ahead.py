@@ -4,6 +4,8 @@ The plain search keeps k prefixes at every depth, though many are pushed out lat
 branch off further down. A narrow pilot search runs first and notes the Gumbels of the branches that it
 passes. In the full search these are pruning bounds: they hold their slots from the start, so the prefixes
 that they would push out are never expanded.
+
+An engine that can run prefixes of different lengths together needs no pilot, since those prefixes can wait.
 """
 
 import math
@@ -31,8 +33,8 @@ _ROUNDING = 0.01
 
 
 def look_ahead_search(engine: Engine, keys: Tensor, k: int) -> Samples:
-    """Stochastic beam search, after a pilot search where that saves time."""
-    if keys.shape[1] == 1 and engine.stagger():
+    """Stochastic beam search, staggered or after a pilot search where that saves time."""
+    if keys.shape[1] == 1 and engine.try_to_stagger():
         return traced_search(engine, keys, k, select_running)
     # On an accelerator a step costs about the same for few rows as for many.
     if k >= _MIN_K and k * engine.batch_size >= _MIN_ROWS and engine.device.type == "cpu":

@@ -56,6 +56,11 @@ def select_running(beam: Nodes, next_tokens: NextTokens) -> Step:
     )
 
 
+def replaced(table: Tensor, slots: Tensor, values: Tensor) -> Tensor:
+    """`table.put(slots, values)`, which torch refuses when it is asked for deterministic algorithms."""
+    return table.flatten().index_copy(0, slots, values).view_as(table)
+
+
 def _descend(beam: Nodes, slots: Tensor, child_log_probs: Tensor) -> tuple[Nodes, Tensor, Tensor, Pruned]:
     """Replace the nodes at the flat `slots` `[N]` by their children `[N, n]`, and keep the best k.
 
@@ -68,18 +73,21 @@ def _descend(beam: Nodes, slots: Tensor, child_log_probs: Tensor) -> tuple[Nodes
     best, ids = children.gumbels.topk(width)
 
     def candidates(own: Tensor, of_children: Tensor, filler: float) -> Tensor:
-        table = F.pad(own.reshape(-1, 1), (0, width - 1), value=filler)
-        return table.index_copy_(0, slots, of_children).view(len(own), -1)
+        rows = F.pad(own.reshape(-1, 1), (0, width - 1), value=filler)
+        return rows.index_copy_(0, slots, of_children).view(len(own), -1)
 
-    gumbels, index = candidates(beam.gumbels, best, -math.inf).topk(k)
+    table = candidates(beam.gumbels, best, -math.inf)
+    gumbels, index = table.topk(k)
     log_probs = candidates(beam.log_probs, children.log_probs.gather(1, ids), -math.inf).gather(1, index)
     keys = candidates(beam.keys, children.keys.gather(1, ids), 0).gather(1, index)
-    ids = candidates(torch.zeros_like(beam.keys), ids, 0).gather(1, index)
+    kept_ids = candidates(torch.zeros_like(beam.keys), ids, 0).gather(1, index)
 
-    last = gumbels[:, -1:]
-    whole, part = beam.emptied(beam.gumbels >= last), children.emptied(children.gumbels >= last[searches])
+    # What is pruned of a slot is its children that were not kept or, if it has none, perhaps itself.
+    is_kept = torch.zeros_like(table, dtype=torch.bool).scatter_(1, index, True).view(-1, width)
+    is_child_kept = torch.zeros_like(children.keys, dtype=torch.bool).scatter_(1, ids, is_kept[slots])
+    whole, part = beam.emptied(is_kept[:, 0].view_as(index)), children.emptied(is_child_kept)
     pruned = Pruned(
-        whole.log_probs.put_(slots, part.log_probs.logsumexp(1)),
-        whole.gumbels.put_(slots, part.gumbels.amax(1)),
+        replaced(whole.log_probs, slots, part.log_probs.logsumexp(1)),
+        replaced(whole.gumbels, slots, part.gumbels.amax(1)),
     )
-    return Nodes(log_probs, gumbels, keys), index // width, ids, pruned
+    return Nodes(log_probs, gumbels, keys), index // width, kept_ids, pruned

@@ -68,8 +68,8 @@ class _Watcher(Engine):
     def is_finished(self, prefixes: Prefixes) -> Tensor:
         return self._engine.is_finished(prefixes)
 
-    def stagger(self) -> bool:
-        return self._engine.stagger()
+    def try_to_stagger(self) -> bool:
+        return self._engine.try_to_stagger()
 
     def is_done(self) -> bool:
         return self._engine.is_done()

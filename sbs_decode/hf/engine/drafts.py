@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch import Tensor
 
 _BITS = 20  # per token of a context; larger ids only make for worse guesses
-_ORDERS = [(1 << count * _BITS) - 1 for count in (3, 2, 1)]
+_SUFFIX_MASKS = [(1 << count * _BITS) - 1 for count in (3, 2, 1)]
 _LOG_LIKELY = math.log(0.5)
 
 Context = TypeVar("Context", int, Tensor)
@@ -19,7 +19,7 @@ Context = TypeVar("Context", int, Tensor)
 
 
 def extended(context: Context, token: Context) -> Context:
-    return (context & _ORDERS[1]) << _BITS | token
+    return (context & _SUFFIX_MASKS[1]) << _BITS | token
 
 
 class Drafts:
@@ -32,14 +32,16 @@ class Drafts:
         likely = (each.tolist() for each in (searches, contexts[searches, slots], tokens[searches, slots]))
         for search, context, token in zip(*likely, strict=True):
             followers = self._followers[search]
-            for order in _ORDERS:
-                followers[context & order] = token
+            for mask in _SUFFIX_MASKS:
+                followers[context & mask] = token
 
     def guess(self, search: int, context: int, count: int, eos_tokens: Container[int]) -> list[int]:
         """Up to `count` tokens, each from the longest context that is known."""
         followers, tokens = self._followers[search], list[int]()
         while len(tokens) < count:
-            token = next((followers[key] for order in _ORDERS if (key := context & order) in followers), None)
+            token = next(
+                (followers[key] for mask in _SUFFIX_MASKS if (key := context & mask) in followers), None
+            )
             if token is None or token in eos_tokens:
                 break
             tokens.append(token)

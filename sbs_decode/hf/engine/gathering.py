@@ -58,7 +58,9 @@ class Gathered(NamedTuple):
     def weigh(self, weights: Tensor) -> Tensor:
         values, pattern = self.table.value_rows, self.pattern
         weights = weights.to(values.dtype).flatten()
-        return torch.embedding_bag(values, pattern.index, pattern.offsets, False, 0, False, weights, True)[0]
+        return torch.embedding_bag(
+            values, pattern.index, pattern.offsets, per_sample_weights=weights, include_last_offset=True
+        )[0]
 
 
 @functools.cache

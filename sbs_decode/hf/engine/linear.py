@@ -45,7 +45,8 @@ def fast_forwards(modules: Iterable[nn.Module], checksums: Checksums | None) -> 
     """A `forward` without gradient for each suitable layer. Given `checksums`, it may use packed weights."""
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for layers in _sharing_inputs(modules):
-        if checksums is None or layers[0] not in _packed:
+        may_change_input = len(layers) > 1 and any(map(compat.has_hooks, layers))
+        if checksums is None or layers[0] not in _packed or may_change_input:
             forwards |= {layer: Product(_matrix(layer), [layer]).forward for layer in layers}
         elif len(layers) == 1:
             forwards[layers[0]] = Product(_pack(layers, checksums), layers).forward
@@ -56,7 +57,7 @@ def fast_forwards(modules: Iterable[nn.Module], checksums: Checksums | None) -> 
 
 
 class Product:
-    """By a weight that stacks those of `layers`."""
+    """Multiplies by a weight that stacks those of `layers`."""
 
     def __init__(self, weight: Tensor, layers: list[Any]) -> None:
         self.weight, self._layers, self._multiply = weight, layers, compat.onednn_linear()[1]

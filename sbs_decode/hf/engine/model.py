@@ -99,11 +99,11 @@ class ModelEngine(Engine):
             )
         return self
 
-    def stagger(self) -> bool:
+    def try_to_stagger(self) -> bool:
         decoder = self.decoder
         if (
             isinstance(decoder, TreeDecoder)
-            and not isinstance(decoder.tree, MaskedCache)
+            and type(decoder.tree) is PoolCache
             and decoder.has_position_per_row
             and self._reads_no_tokens()
             and self._fits(position_limit(self.request.model))

@@ -23,14 +23,16 @@ from sbs_decode.hf.engine.tree_layers import Queries, RoutedLayer, SourceLayer, 
 
 # From this length on, dense products over an input's rows are faster than gathering for each.
 _MIN_DENSE_SOURCE = 128
-_STEPS_AHEAD = 64  # the pool begins with room for these, which costs no memory until it is written
+# The pool begins with room for this many steps, within a limit. It takes no memory until it is written.
+_STEPS_AHEAD, _MOST_SPARE_ENTRIES = 64, 2**14
 
 
 class PoolCache(TreeCache):
     """Entry 0 and the entries of short prompts come first. A long prompt is kept apart, as one matrix."""
 
     def __init__(self, prefill: Prefill, rows_per_input: int) -> None:
-        self._spare = prefill.batch_size * rows_per_input * min(_STEPS_AHEAD, prefill.request.max_new_tokens)
+        steps = min(_STEPS_AHEAD, prefill.request.max_new_tokens)
+        self._spare = min(prefill.batch_size * rows_per_input * steps, _MOST_SPARE_ENTRIES)
         super().__init__(prefill)
         if self.layers[0].prompt is None:
             starts = torch.arange(self.batch_size, device=self.device)[:, None] * self.prompt_length
@@ -76,7 +78,7 @@ class PoolCache(TreeCache):
     def _tree_layer(self, read: Read) -> "PoolLayer":
         keys, values = taken(read.layer)
         is_long = self.prompt_length >= MIN_SHARED_PROMPT
-        prompt = KeysAndValues(widen(keys), widen(values)) if is_long else None
+        prompt = _Prompt(widen(keys), values) if is_long else None
         table = _table(keys[:, :, :0], values[:, :, :0]) if is_long else _table(keys, values)
         layer = PoolLayer(self.queries, read, table, prompt)
         layer.grow(self._first_entry + self._spare)
@@ -90,7 +92,16 @@ class PoolCache(TreeCache):
         return SourceLayer(self.queries, read, [keys, values, *masks])
 
 
+class _Prompt(KeysAndValues):
+    """Its values keep the model's precision, like those in the pool."""
+
+    def weigh(self, weights: Tensor) -> Tensor:
+        return (weights.to(self.values.dtype) @ self.values).to(weights.dtype)
+
+
 class PoolLayer(TreeLayer):
+    """One layer's entries, and any long `prompt`, which all rows of an input read in one product."""
+
     def __init__(self, queries: Queries, read: Read, table: Table, prompt: KeysAndValues | None) -> None:
         super().__init__(queries, read, table.values)
         self.table, self.prompt = table, prompt

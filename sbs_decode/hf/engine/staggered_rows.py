@@ -18,13 +18,13 @@ from sbs_decode.hf.engine.drafts import Drafts, extended
 from sbs_decode.hf.engine.pool_cache import PoolCache
 from sbs_decode.hf.engine.tree import TreeDecoder
 from sbs_decode.hf.generate.stock_processors import precomputed, processed_by_row
-from sbs_decode.strategies.staggered import due
+from sbs_decode.strategies.staggered import due, replaced
 
 _LEAST_ROWS = 16  # their arithmetic takes as long as reading the weights
 _ROWS_WITH_DRAFTS = 24
 _LONGEST_DRAFT = 8
-# More rows make a pass no more efficient. A huge beam takes a share instead, which keeps its steps few.
-_MOST_ROWS, _SLOTS_PER_ROW = 256, 4
+# A pass has up to this many rows or logits. A huge beam takes a share instead, which keeps its steps few.
+_MOST_ROWS, _MOST_LOGITS, _SLOTS_PER_ROW = 256, 2**23, 4
 _ROW_MULTIPLE = 4  # oneDNN compiles and keeps kernels for each new number of rows
 _SPARE_TOKENS = 32
 _NONE = -1
@@ -73,25 +73,25 @@ class StaggeredRows:
 
     def _schedule(self, beam: Nodes) -> Tensor:
         """The flat indices of the slots to run."""
-        if self.decoder.can_mix_depths is False:
+        if self.decoder.can_mix_depths is False:  # None, before the first pass, when all depths are 1
             shallowest = self._depths == self._depths[self._open].min()
             return (self._open & shallowest).flatten().nonzero()[:, 0]
-        most = max(_MOST_ROWS, self._open.numel() // _SLOTS_PER_ROW)
+        most = max(_MOST_ROWS, _MOST_LOGITS // self.blocks.vocab_size, self._open.numel() // _SLOTS_PER_ROW)
         return due(beam, self._open, _LEAST_ROWS, most, _ROW_MULTIPLE)
 
     def _run_model(self, slots: Tensor) -> None:
         tree, k = self.decoder.tree, self._rows.shape[1]
         first_rows, (owners, tokens, depths, self._guesses) = self._plan(slots)
-        self._rows = self._rows.put(slots, first_rows)
-        places, inputs = depths + (tree.prompt_length - 1), owners // k
-        last = int(places.max())
+        self._rows = replaced(self._rows, slots, first_rows)
+        positions, inputs = depths + (tree.prompt_length - 1), owners // k
+        last = int(positions.max())
         if last >= self._paths.shape[1]:
             self._paths = F.pad(self._paths, (0, _SPARE_TOKENS))
         entries, _ = tree.add(inputs, self._paths[self._open.flatten()])
-        self._paths[owners, places] = entries
-        is_behind = torch.arange(last + 1, device=self.device) <= places[:, None]
+        self._paths[owners, positions] = entries
+        is_behind = torch.arange(last + 1, device=self.device) <= positions[:, None]
         paths = self._paths[owners, : last + 1] * is_behind
-        self._predict(self.decoder.expand(tokens, inputs, entries, paths, last - places), depths)
+        self._predict(self.decoder.expand(tokens, inputs, entries, paths, last - positions), depths)
 
     def _plan(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Each slot's first row, and the slot, token, depth and guess `[4, N]` of every row."""

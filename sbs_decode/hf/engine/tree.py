@@ -66,11 +66,11 @@ class TreeDecoder(Generic[Cache]):
         self.prefill, self.model, self.device = prefill, prefill.model, prefill.logits.device
         self.tree = tree
         self._position_embedding = position_embedding(self.model)
-        self._ignores_length = self._position_embedding is not None or any(
+        self._sets_positions = self._position_embedding is not None or any(
             read.has_bias for read in prefill.reads.values()
         )
-        """Its positions are then relative, or set here for each row."""
-        self.has_position_per_row = self._ignores_length or "position_ids" in prefill.kwargs
+        """Whether each row gets its position or position bias here, whatever length the model is told."""
+        self.has_position_per_row = self._sets_positions or "position_ids" in prefill.kwargs
         self.can_mix_depths: bool | None = None  # the first pass shows whether it can
         self.restart()
 
@@ -117,7 +117,7 @@ class TreeDecoder(Generic[Cache]):
                 tokens[:, None], self.arguments_for(inputs), entries, paths, length, shortfalls
             )
         # Any other model that asks for the cache's length puts all rows there.
-        self.can_mix_depths = self._ignores_length or not self.tree.queries.was_asked_for_length
+        self.can_mix_depths = self._sets_positions or not self.tree.queries.was_asked_for_length
         return logits
 
     def arguments_for(self, inputs: Tensor) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Queries:
     places: Tensor
     """`[N]`: where each row's new entry goes, counted through all inputs."""
     width: int
-    """How many entries of each input a mask covers."""
+    """For the masked cache: how many entries of each input a mask covers."""
     paths: Tensor
     """`[N, L]`"""
     length: int | Tensor

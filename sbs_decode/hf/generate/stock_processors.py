@@ -1,5 +1,6 @@
 """transformers' processors that read no tokens, and so can run on finished rows or inside a graph."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,12 +19,23 @@ class Bias:
         return scores + self.vector
 
 
+class Ban:
+    """Masks the same tokens in every row, in place."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        self.tokens = tokens
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.index_fill_(1, self.tokens, -math.inf)
+
+
 _OF_SCORES = (
     stock.EpsilonLogitsWarper,
     stock.InfNanRemoveLogitsProcessor,
     stock.LogitNormalization,
     stock.MinPLogitsWarper,
     stock.SuppressTokensLogitsProcessor,
+    Ban,
     Bias,
     stock.TemperatureLogitsWarper,
     stock.TopKLogitsWarper,
@@ -31,6 +43,7 @@ _OF_SCORES = (
     stock.TypicalLogitsWarper,
 )
 _OF_SEQUENCES = (stock.NoBadWordsLogitsProcessor, stock.SequenceBiasLogitsProcessor)
+_FORCING = (stock.ForcedBOSTokenLogitsProcessor, stock.ForcedEOSTokenLogitsProcessor)
 # These change the scores only at some lengths of the prompt and prefix.
 _OF_LENGTH: dict[type, Callable[[Any, int], bool]] = {
     stock.ForcedBOSTokenLogitsProcessor: lambda processor, length: length == 1,
@@ -54,8 +67,10 @@ def reads_no_tokens(processor: Any) -> bool:
 
 
 def precomputed(processor: Any, logits: Tensor) -> Any:
-    """A processor that reads no tokens, as a `Bias` if it only bans or favours some of them."""
-    if type(processor) not in (*_OF_SEQUENCES, stock.SuppressTokensLogitsProcessor):
+    """A processor that reads no tokens, in a cheaper form if it only bans or favours some of them."""
+    if type(processor) is stock.SuppressTokensLogitsProcessor:
+        return Ban(_banned(processor, logits, 1))
+    if type(processor) not in _OF_SEQUENCES:
         return processor
     zeros = torch.zeros_like(logits[:1], dtype=torch.float32)
     return Bias(processor(zeros[:, :1].long(), zeros))
@@ -69,7 +84,7 @@ def processed(scores: Tensor, processors: list[Any], length: int) -> Tensor:
     """Run processors that read no tokens, for rows of `length` tokens."""
     ids = scores.new_empty((), dtype=torch.long).expand(len(scores), length)  # only their shape is read
     for process in processors:
-        is_exact = isinstance(process, Bias)  # adding it widens the scores too
+        is_exact = isinstance(process, Ban | Bias)  # adding a bias widens the scores too
         scores = process(
             ids, scores if is_exact else scores.to(torch.promote_types(scores.dtype, torch.float32))
         )
@@ -82,5 +97,12 @@ def processed_by_row(scores: Tensor, processors: list[Any], lengths: list[int]) 
         if type(processor) not in _OF_LENGTH:
             scores = processed(scores, [processor], 1)
         elif rows := [row for row, length in enumerate(lengths) if acts_at(processor, length)]:
-            scores[rows] = processed(scores[rows], [processor], lengths[rows[0]]).to(scores.dtype)
+            if type(processor) in _FORCING:
+                scores[rows] = processed(scores[rows], [processor], lengths[rows[0]]).to(scores.dtype)
+            else:
+                scores[[[row] for row in rows], _banned(processor, scores, lengths[rows[0]])] = -math.inf
     return scores
+
+
+def _banned(processor: Any, logits: Tensor, length: int) -> Tensor:
+    return processed(torch.zeros_like(logits[:1]), [processor], length)[0].isinf().nonzero()[:, 0]

@@ -116,12 +116,14 @@ def test_a_fused_layer_scores_as_the_stock_one(model_type, options, lengths, fus
 
 
 @needs_onednn
-@pytest.mark.parametrize("change", ["hook", "own code"])
+@pytest.mark.parametrize("change", ["hook", "hook in place", "own code"])
 def test_a_layer_that_the_caller_has_changed_is_not_fused(change, fused_steps):
     model, prompts = optimize(tiny_model("llama")), random_prompts(3)
     for layer in model.model.layers:
         if change == "hook":
             layer.self_attn.k_proj.register_forward_hook(lambda _, __, keys: 2 * keys)
+        elif change == "hook in place":
+            layer.self_attn.v_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))
         else:
             layer.mlp.__class__ = type("LlamaMLP", (type(layer.mlp),), {"forward": lambda _, states: states})
     assert_rescores(

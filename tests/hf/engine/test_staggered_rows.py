@@ -25,6 +25,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from sbs_decode import extend, sample
 from sbs_decode.errors import UndefinedDistributionError
+from sbs_decode.hf import compat
 from sbs_decode.hf.engine import pool_cache
 from sbs_decode.hf.engine.drafts import Drafts, extended
 from sbs_decode.hf.engine.tree import TreeDecoder
@@ -93,6 +94,8 @@ def test_ordered_pairs_follow_enumeration(passes):
     ],
 )
 def test_each_kind_of_positions_can_mix_depths(model_type, options, passes):
+    if model_type == "umt5" and compat.transformers_version() < (5, 27):
+        pytest.skip("its own cached decoding is off there")
     model = tiny_model(model_type, **options)
     assert_as_in_step(
         model, random_prompts(2, 5), k=20, seed=0, temperature=0.3, max_new_tokens=10, tolerance=1e-2
@@ -176,6 +179,35 @@ def test_an_undefined_step_names_its_own_prefix(passes):
     prefix = tuple(json.loads(re.search(r"\[.*\]", str(error.value))[0]))
     steps = (plain_logits(tiny_llama(12), PROMPTS[0], prefix[:-1]) / 0.2).log_softmax(-1)
     assert steps[range(len(prefix)), list(prefix)].sum() > -15  # a filler for a wait would be far less likely
+
+
+def test_it_runs_when_torch_is_asked_for_deterministic_algorithms(passes):
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_as_in_step(tiny_t5(12), PROMPTS, k=5, seed=0, max_new_tokens=5)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_hook_on_the_positions_sees_every_row(passes):
+    model = tiny_model("marian", AutoModelForSeq2SeqLM)
+    model.get_decoder().embed_positions.register_forward_hook(lambda _, __, positions: 0 * positions)
+    assert_as_in_step(model, random_prompts(2, 5), k=6, seed=0, max_new_tokens=6)
+
+
+def test_a_suppressed_token_may_have_any_logit():
+    model = tiny_llama(12)
+    model.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor(5), math.nan)
+    )
+    assert_as_in_step(model, PROMPTS, k=5, seed=0, max_new_tokens=5, suppress_tokens=[5])
+
+
+def test_children_that_tie_at_the_end_of_the_beam_keep_their_mass():
+    bias = [[[token], -1e30] for token in range(2, 12)]
+    arguments = {"k": 5, "seed": 0, "max_new_tokens": 2, "sequence_bias": bias}
+    samples = sample(tiny_llama(12), torch.tensor([[2]]), **arguments)
+    assert samples.log_unsampled_mass.item() == pytest.approx(-1e30)
 
 
 def test_drafts_follow_the_longest_known_context_and_stop_before_eos():
