@@ -8,7 +8,7 @@ FOLDER holds newstest2014.en-fr.en, .en-fr.fr, .en-de.en and .en-de.de.
 import argparse
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
@@ -40,12 +40,12 @@ class Sentence(NamedTuple):
     reference: str
 
 
-def held_out(model: TextModel, folder: Path, language: str, count: int) -> list[Sentence]:
+def held_out(model: TextModel, folder: Path, language: str, count: int, start: int) -> list[Sentence]:
     """The first of 20 sentences at even steps through those of ordinary length."""
     paths = [str(folder / f"newstest2014.en-{language}.{side}") for side in ("en", language)]
     sources, references = read_aligned(paths)
     fitting = [row for row in range(DEVELOPMENT_LINES, len(sources)) if len(sources[row].split()) in WORDS]
-    rows = fitting[2 :: len(fitting) // MOST_SENTENCES][:count]
+    rows = fitting[start :: len(fitting) // MOST_SENTENCES][:count]
     prefix = f"translate English to {LANGUAGES[language]}: "
     prompts = model.encode([sources[row] for row in rows], prefix, lines=[row + 1 for row in rows])
     return [Sentence(language, prompt, references[prompt.line - 1]) for prompt in prompts]
@@ -54,7 +54,9 @@ def held_out(model: TextModel, folder: Path, language: str, count: int) -> list[
 def searches(model: TextModel, args: argparse.Namespace) -> Iterator[tuple[Sentence, float, Samples]]:
     """Independent samples of each sentence at each temperature, which are decoded once and then stored."""
     args.store.mkdir(parents=True, exist_ok=True)
-    pairs = zip(*(held_out(model, args.folder, each, args.sentences) for each in LANGUAGES), strict=True)
+    pairs = zip(
+        *(held_out(model, args.folder, each, args.sentences, args.start) for each in LANGUAGES), strict=True
+    )
     for sentence in chain.from_iterable(pairs):
         language, prompt, reference = sentence
         for temperature in TEMPERATURES:
@@ -110,32 +112,45 @@ def covers(interval: Range, truth: torch.Tensor) -> torch.Tensor:
     return (interval.low - 1e-9 <= truth) & (truth <= interval.high + 1e-9)
 
 
-def interval_cells(cases: list[Case], k: int) -> dict[str, str]:
+def coverage_cells(estimates: list[Estimate], intervals: list[Range]) -> dict[str, str]:
     """For single sentences. A sample's truth is the mean of the other samples' estimates."""
-    estimates = [case.ours for case in cases if case.ours.value.var() > SMALLEST_ERROR]
-    values, errors = (
-        torch.stack([getattr(each, name) for each in estimates]) for name in ("value", "stderr")
-    )
-    repeats, margins = values.shape[1], t.ppf(0.975, k - 1) * errors
-    truth = (values.sum(1, keepdim=True) - values) / (repeats - 1)
+    values = torch.stack([each.value for each in estimates])
+    repeats, interval = values.shape[1], Range(*map(torch.stack, zip(*intervals, strict=True)))
+    hits = covers(interval, (values.sum(1, keepdim=True) - values) / (repeats - 1)).sum(1)
+    widths = (interval.high - interval.low).mean(1)
+    return {
+        "coverage": f"{hits.sum() / values.numel():.1%} ({hits.min() / repeats:.0%})",
+        "below 90%": str((binom.cdf(hits, repeats, 0.9) < 0.05).sum()),
+        "width": f"{np.median(widths):.3g} ({np.median(widths / (3.92 * values.std(1))):.2f}x)",
+    }
+
+
+def noisy(cases: Iterable[Case]) -> list[Estimate]:
+    return [case.ours for case in cases if case.ours.value.var() > SMALLEST_ERROR]
+
+
+def interval_cells(cases: list[Case], k: int) -> dict[str, str]:
+    estimates, quantile = noisy(cases), t.ppf(0.975, k - 1)
     kinds = {
         "Default": [each.interval for each in estimates],
         "General": [replace(each, allowance=None).interval for each in estimates],
-        "Student's": [*zip(values - margins, values + margins, strict=True)],
+        "Student's": [
+            Range(*(each.value + sign * quantile * each.stderr for sign in (-1, 1))) for each in estimates
+        ],
     }
-    cells = {
-        "Sentences": str(len(values)),
-        "stderr² over the variance": f"{errors.square().mean() / values.var(1).mean():.2f}",
+    ratio = sum(each.stderr.square().mean() for each in estimates) / sum(
+        each.value.var() for each in estimates
+    )
+    return {"stderr² over the variance": f"{ratio:.2f}"} | {
+        f"{kind} {name}": cell
+        for kind, intervals in kinds.items()
+        for name, cell in coverage_cells(estimates, intervals).items()
     }
-    for name, intervals in kinds.items():
-        interval = Range(*map(torch.stack, zip(*intervals, strict=True)))
-        hits, widths = covers(interval, truth).sum(1), (interval.high - interval.low).mean(1)
-        cells[f"{name} coverage"] = f"{hits.sum() / values.numel():.1%} ({hits.min() / repeats:.0%})"
-        cells[f"{name} below 90%"] = str((binom.cdf(hits, repeats, 0.9) < 0.05).sum())
-        cells[f"{name} width"] = (
-            f"{np.median(widths):.3g} ({np.median(widths / (3.92 * values.std(1))):.2f}x)"
-        )
-    return cells
+
+
+def scaled_cells(estimates: list[Estimate], scale: float) -> dict[str, str]:
+    scaled = [replace(each, allowance=Range(*(scale * end for end in each.allowance))) for each in estimates]
+    return coverage_cells(estimates, [each.interval for each in scaled])
 
 
 def resampled_means(cases: list[Case], sentences: torch.Tensor) -> tuple[Estimate, torch.Tensor]:
@@ -187,15 +202,25 @@ def study_error(args: argparse.Namespace) -> None:
         lambda metric, temperature: interval_cells(cases[metric, temperature], args.k),
         lambda metric, temperature: mean_cells(cases[metric, temperature], cases[metric, 0.5]),
     ):
-        rows = [{"Metric": key[0], "Temperature": key[1]} | cells(*key) for key in sorted(cases)]
-        print_table([*rows[0]], [row.values() for row in rows])
+        show([{"Metric": key[0], "Temperature": key[1]} | cells(*key) for key in sorted(cases)])
+    rows = []
+    for metric, scale in product(("bleu", "chrf"), (0, 0.5, 0.75, 1, 1.5)):
+        estimates = noisy(chain.from_iterable(cases[metric, each] for each in TEMPERATURES))
+        rows.append(
+            {"Metric": metric, "Cases": len(estimates), "Allowance": scale} | scaled_cells(estimates, scale)
+        )
+    show(rows)
+
+
+def show(rows: list[dict[str, object]]) -> None:
+    print_table([*rows[0]], [row.values() for row in rows])
 
 
 def study_time(args: argparse.Namespace) -> None:
     """One batch of `sbs-decode evaluate`, with and without the references, in turns."""
     torch.set_num_threads(1)
     model = TextModel.load(MODEL)
-    _, prompts, references = zip(*held_out(model, args.folder, "fr", 8), strict=True)
+    _, prompts, references = zip(*held_out(model, args.folder, "fr", 8, args.start), strict=True)
     times = defaultdict(list)
     for _, followed in product(range(5), (None, references)):
         start = time.process_time()
@@ -219,6 +244,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--store", type=Path, default=Path("runs/variates"), help="for the searches")
     parser.add_argument("--sentences", type=int, default=16, help="of each language pair, up to 20")
+    parser.add_argument(
+        "--start", type=int, default=8, help="among the fitting sentences, to get another set"
+    )
     parser.add_argument("-k", type=int, default=10, help="at least 10")
     parser.add_argument("--repeats", type=int, default=64)
     arguments = parser.parse_args()

@@ -26,8 +26,8 @@ class _Changes(NamedTuple):
     """In points, since even a poor output can hit upon a phrase."""
 
 
-_CHANGES = {"bleu": _Changes(1.7, 1400), "chrf": _Changes(0.3, 900)}
-_FALL_PER_NAT = 0.05  # the higher an output's entropy, the likelier it is to go astray altogether
+_CHANGES = {"bleu": _Changes(1.7, 1400), "chrf": _Changes(0.3, 2000)}
+_PER_NAT = _Changes(0.05, 15)  # the higher the entropy, the likelier that outputs differ altogether
 _SPREAD = 0.15  # times the rows' own variance
 
 
@@ -41,8 +41,7 @@ def score_allowance(weighting: Weighting, values: Tensor, metric: str) -> Range 
     length = (sample.reference_ends != PADDING_END).sum(1) / (sample.reference_ends == EOS_END).sum(1)
     score, entropy = ((shares * each).sum(1) for each in (values, sample.token_entropies.sum(2)))
     spread = _SPREAD * (shares * (values - score[:, None]).square()).sum(1)
-    changes = _CHANGES[metric]
-    fall, rise = score.square() * (changes.fall + _FALL_PER_NAT * entropy), changes.rise
+    fall, rise = (base + each * entropy for base, each in zip(_CHANGES[metric], _PER_NAT, strict=True))
     # With n rows, a skewed distribution's effect on the squared margin shrinks as n to the power of -1.5.
     scale = weighting.unsampled_mass() * shares.square().sum(1) ** 0.75
-    return Range(*(scale * (spread + change / length).sqrt() for change in (fall, rise)))
+    return Range(*(scale * (spread + change / length).sqrt() for change in (fall * score.square(), rise)))
