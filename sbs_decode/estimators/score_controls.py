@@ -53,6 +53,7 @@ _GUESS_ROWS = 3  # what the guess at a chance counts for
 _PRIOR_MATCHES = 0.5  # keeps the slope of log BLEU finite where no n-gram matches
 # The higher the entropy per token, the more of the score is noise that the regression must not fit.
 _PENALTY, _PENALTY_PER_NAT = 0.6, 2.5
+_MOST_CAUSES = 192  # beyond which neighbouring tokens share a coefficient, since the cost is cubic
 
 
 def follows_references(sample: Sample, groups: Groups) -> bool:
@@ -124,9 +125,12 @@ def _coefficients(
     of_spans = worth[..., spans.spans] * spans.completion(chances / mean_of_others(luck.is_reached + prior))
     of_mishaps = -torch.tensor([guess.surprise, 1]) * mean_of_others(values)
 
-    # These terms add up to the score less the luck guessed at. Each is settled by some place in a reference.
-    order = spans.places.argsort(stable=True)
-    lasts, end = order.argsort()[spans.lasts], torch.tensor([len(order) - 1])
+    # The regression takes the tokens of all references in the order of their places.
+    count = min(len(spans.tokens), _MOST_CAUSES)
+    ranks = spans.places.argsort(stable=True).argsort() * count // len(spans.tokens)
+    causes = values.new_zeros(*values.shape[:2], count).index_add_(2, ranks, luck.in_tokens)
+    lasts, end = ranks[spans.lasts], torch.tensor([count - 1])
+    # These terms add up to the score less the luck guessed at. Each is settled by some place.
     outcomes, weights, places = zip(
         (luck.is_matched, worth, lasts),
         (luck.in_spans, -of_spans, lasts[spans.spans]),
@@ -136,7 +140,5 @@ def _coefficients(
         strict=True,
     )
     penalty = _PENALTY + _PENALTY_PER_NAT * mean_of_others(entropies) / spans.length
-    of_tokens = causal_ridge(
-        luck.in_tokens[..., order], torch.cat(outcomes, 2), torch.cat(weights, 2), torch.cat(places), penalty
-    )
-    return torch.cat([of_spans, of_mishaps, of_tokens[..., order.argsort()]], 2)
+    effects = causal_ridge(causes, torch.cat(outcomes, 2), torch.cat(weights, 2), torch.cat(places), penalty)
+    return torch.cat([of_spans, of_mishaps, effects[..., ranks]], 2)

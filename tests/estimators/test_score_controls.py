@@ -26,6 +26,8 @@ from toy_translators import (
 from sbs_decode import Estimate, Samples, expected_score
 from sbs_decode.estimators import score_controls
 
+LONG = (" ".join(40 * ONE), ONE[0])  # so long that tokens share coefficients
+
 
 def every_set(whole, k):
     """A sample for each set of k of the sequences in `whole`, and the probability of drawing it."""
@@ -39,7 +41,8 @@ def every_set(whole, k):
 
 
 @pytest.mark.parametrize(
-    ("k", "temperature", "references"), [(2, 1.0, ONE), (2, 0.4, TWO), (3, 0.6, ONE), (4, 1.0, TWO)]
+    ("k", "temperature", "references"),
+    [(2, 1.0, ONE), (2, 0.4, TWO), (3, 0.6, ONE), (4, 1.0, TWO), (2, 1.0, LONG)],
 )
 def test_its_mean_over_every_possible_sample_is_the_truth(k, temperature, references):
     logits = translator()
