@@ -26,8 +26,6 @@ from toy_translators import (
 from sbs_decode import Estimate, Samples, expected_score
 from sbs_decode.estimators import score_controls
 
-LONG = (" ".join(40 * ONE), ONE[0])  # so long that tokens share coefficients
-
 
 def every_set(whole, k):
     """A sample for each set of k of the sequences in `whole`, and the probability of drawing it."""
@@ -41,10 +39,11 @@ def every_set(whole, k):
 
 
 @pytest.mark.parametrize(
-    ("k", "temperature", "references"),
-    [(2, 1.0, ONE), (2, 0.4, TWO), (3, 0.6, ONE), (4, 1.0, TWO), (2, 1.0, LONG)],
+    ("k", "temperature", "references"), [(2, 1.0, ONE), (2, 0.4, TWO), (3, 0.6, ONE), (4, 1.0, TWO)]
 )
-def test_its_mean_over_every_possible_sample_is_the_truth(k, temperature, references):
+def test_its_mean_over_every_possible_sample_is_the_truth(k, temperature, references, monkeypatch):
+    if k == 4:  # as for long references
+        monkeypatch.setattr(score_controls, "_MOST_CAUSES", 3)
     logits = translator()
     logits[logits < logits.topk(2 if k > 2 else 3).values[:, -1:]] = -math.inf
     samples, chances = every_set(draw(logits, references, 100, 1, temperature, length=4)[0], k)
