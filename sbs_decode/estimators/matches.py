@@ -120,10 +120,12 @@ class ReferenceSpans:
 
     def _follow(self, steps: Steps) -> Luck:
         probs, times = steps.reference_probs[:, : len(self.tokens)], torch.arange(steps.tokens.shape[1])
-        is_drawn = (steps.tokens[:, None] == self.tokens[:, None]) & (times < steps.lengths[:, None, None])
+        is_real = times < steps.lengths[:, None, None]
+        is_drawn = (steps.tokens[:, None] == self.tokens[:, None]) & is_real
         luck = is_drawn.float() - probs
         runs = _runs(is_drawn)
-        context = F.pad(runs, (1, 0, 1, 0))[:, :-1, :-1]  # of the reference, matched just before each step
+        # How much of the reference is matched just before each step.
+        context = F.pad(runs, (1, 0, 1, 0))[:, :-1, :-1] * is_real
 
         is_complete = runs[:, self.lasts] > (self.lasts - self.firsts)[:, None]
         matches = is_complete.cumsum(2, dtype=torch.int16)
