@@ -30,7 +30,6 @@ MODEL = "google-t5/t5-small"
 LANGUAGES = {"fr": "French", "de": "German"}
 DEVELOPMENT_LINES = 1000  # the constants of the estimator were chosen on sentences among these
 WORDS = range(12, 29)
-TEMPERATURES = (0.1, 0.2, 0.5, 1.0)
 MOST_SENTENCES, RESAMPLES = 20, 2000
 
 
@@ -59,7 +58,7 @@ def searches(model: TextModel, args: argparse.Namespace) -> Iterator[tuple[Sente
     )
     for sentence in chain.from_iterable(pairs):
         language, prompt, reference = sentence
-        for temperature in TEMPERATURES:
+        for temperature in args.temperatures:
             path = args.store / f"{language}-{prompt.line}-{temperature}-{args.k}.safetensors"
             if not path.exists():
                 settings = {"temperature": temperature, "repeats": args.repeats, "tokenizer": model.tokenizer}
@@ -200,12 +199,14 @@ def study_error(args: argparse.Namespace) -> None:
     for cells in (
         lambda metric, temperature: error_cells(cases[metric, temperature]),
         lambda metric, temperature: interval_cells(cases[metric, temperature], args.k),
-        lambda metric, temperature: mean_cells(cases[metric, temperature], cases[metric, 0.5]),
+        lambda metric, temperature: mean_cells(
+            cases[metric, temperature], cases[metric, args.temperatures[-2]]
+        ),
     ):
         show([{"Metric": key[0], "Temperature": key[1]} | cells(*key) for key in sorted(cases)])
     rows = []
-    for metric, scale in product(("bleu", "chrf"), (0, 0.5, 0.75, 1, 1.5)):
-        estimates = noisy(chain.from_iterable(cases[metric, each] for each in TEMPERATURES))
+    for metric, scale in product(("bleu", "chrf"), (0, 0.25, 0.5, 0.75, 1)):
+        estimates = noisy(chain.from_iterable(cases[metric, each] for each in args.temperatures))
         rows.append(
             {"Metric": metric, "Cases": len(estimates), "Allowance": scale} | scaled_cells(estimates, scale)
         )
@@ -247,6 +248,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--start", type=int, default=8, help="among the fitting sentences, to get another set"
     )
+    parser.add_argument("--temperatures", type=float, nargs="+", default=[0.1, 0.2, 0.5, 1.0])
     parser.add_argument("-k", type=int, default=10, help="at least 10")
     parser.add_argument("--repeats", type=int, default=64)
     arguments = parser.parse_args()

@@ -29,6 +29,8 @@ class _Changes(NamedTuple):
 _CHANGES = {"bleu": _Changes(1.7, 1400), "chrf": _Changes(0.3, 2000)}
 _PER_NAT = _Changes(0.05, 15)  # the higher the entropy, the likelier that outputs differ altogether
 _SPREAD = 0.15  # times the rows' own variance
+# Where the rows hold most of the probability, the rest hangs on a few choices, and one may change everything.
+_MORE_IF_COVERED = 2
 
 
 def score_allowance(weighting: Weighting, values: Tensor, metric: str) -> Range | None:
@@ -43,5 +45,6 @@ def score_allowance(weighting: Weighting, values: Tensor, metric: str) -> Range 
     spread = _SPREAD * (shares * (values - score[:, None]).square()).sum(1)
     fall, rise = (base + each * entropy for base, each in zip(_CHANGES[metric], _PER_NAT, strict=True))
     # With n rows, a skewed distribution's effect on the squared margin shrinks as n to the power of -1.5.
-    scale = weighting.unsampled_mass() * shares.square().sum(1) ** 0.75
+    mass = weighting.unsampled_mass().clamp(max=1)
+    scale = mass * shares.square().sum(1) ** 0.75 * (1 + _MORE_IF_COVERED * (1 - mass) ** 1.5)
     return Range(*(scale * (spread + change / length).sqrt() for change in (fall * score.square(), rise)))

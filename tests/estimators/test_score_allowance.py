@@ -31,22 +31,29 @@ def relative_width(estimate):
 
 @pytest.mark.parametrize(
     ("seed", "temperature", "k", "references"),
-    [(0, 0.3, 10, ONE), (1, 0.5, 10, TWO), (2, 0.3, 10, TWO), (4, 2.0, 10, ONE), (6, 0.3, 20, TWO)],
+    [
+        (0, 0.3, 10, ONE),
+        (1, 0.5, 10, TWO),
+        (2, 0.3, 10, TWO),
+        (5, 1.0, 10, ONE),
+        (4, 2.0, 10, ONE),
+        (6, 0.3, 20, TWO),
+    ],
 )
-def test_it_covers_and_is_tight_alone_in_a_mean_and_in_a_difference(seed, temperature, k, references):
+def test_it_covers_and_is_narrower_alone_in_a_mean_and_in_a_difference(seed, temperature, k, references):
     for estimate, expected in scored(translator(seed), references, k, temperature=temperature, length=5):
         mean = means_of(estimate, 3)
         assert coverage(estimate.interval, expected) >= 0.9
         assert coverage(mean.interval, expected) >= 0.9
-        assert relative_width(estimate) < 1.4 < relative_width(replace(estimate, allowance=None))
-        assert relative_width(mean) < 1.4
+        assert relative_width(estimate) < min(2, 0.95 * relative_width(replace(estimate, allowance=None)))
+        assert relative_width(mean) < 2
 
         allowance = Range(*(each.roll(1) for each in estimate.allowance))
         bounds = Range(*(each.roll(1) for each in estimate.bounds))
         moved = {"value": estimate.value.roll(1), "stderr": estimate.stderr.roll(1)}
         difference = estimate - replace(estimate, allowance=allowance, bounds=bounds, **moved)
         assert coverage(difference.interval, 0) >= 0.9
-        assert relative_width(difference) < 1.4
+        assert relative_width(difference) < 2
 
 
 @pytest.mark.parametrize("chances", [{"slip": 0.05}, {"slip": 0.5}, {"slip": 0.2, "stop": 0.15}])
@@ -55,18 +62,18 @@ def test_it_covers_a_translator_that_slips_or_stops(chances):
         assert coverage(estimate.interval, expected) >= 0.9
 
 
-def test_it_covers_where_the_rows_often_agree_and_the_standard_error_misleads():
-    (bleu, expected), _ = scored_sentence(slip=0.1, stray=0.05)
-    without = replace(bleu, allowance=Range(*map(torch.zeros_like, bleu.allowance)))
-    assert coverage(without.interval, expected) < 0.75
-    assert coverage(bleu.interval, expected) >= 0.9
+@pytest.mark.parametrize("slip", [0.1, 0.3])
+def test_it_covers_a_rare_total_failure_that_the_standard_error_misses(slip):
+    for estimate, expected in scored_sentence(slip=slip, stray=0.05):
+        without = replace(estimate, allowance=Range(*map(torch.zeros_like, estimate.allowance)))
+        assert coverage(without.interval, expected) < 0.85
+        assert coverage(estimate.interval, expected) >= 0.9
+        assert coverage(means_of(estimate, 10).interval, expected) >= 0.9
 
 
-def test_a_rare_total_failure_breaks_its_assumption_but_not_a_mean_or_the_general_interval():
-    _, (chrf, expected) = scored_sentence(slip=0.1, stray=0.05)
-    assert 0.6 < coverage(chrf.interval, expected) < 0.9
-    assert coverage(means_of(chrf, 10).interval, expected) >= 0.9
-    assert coverage(replace(chrf, allowance=None).interval, expected) >= 0.95
+def test_it_is_near_the_ideal_width_where_the_rows_cover_little():
+    for estimate, _ in scored(translator(4), ONE, 10, temperature=2.0, length=5):
+        assert relative_width(estimate) < 1.4
 
 
 def test_fewer_than_ten_rows_and_a_named_method_keep_the_general_interval():
