@@ -89,7 +89,10 @@ def assert_extends(model, inputs, samples, **settings):
 
 def assert_rescore_and_gradient(model, inputs, samples, plain_total=None):
     """`rescore` gives `log_probs`, and the gradient of `plain_total()`, their sum from plain passes."""
-    log_probs = rescore(model, samples, **inputs)
+    with mock.patch(
+        "sbs_decode.hf.engine.forcing.is_one_pass_cheaper", return_value=False
+    ):  # of so few tokens
+        log_probs = rescore(model, samples, **inputs)
     gap = (log_probs - samples.log_probs).abs().max()
     assert gap < TOLERANCE, f"rescore is off by {gap:.1g}"
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

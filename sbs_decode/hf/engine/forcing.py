@@ -12,7 +12,7 @@ from sbs_decode.hf import compat
 from sbs_decode.hf.engine.padding import is_misled_by_padding, rescales_positions, unpadded_requests
 from sbs_decode.hf.engine.prefill import Prefill
 from sbs_decode.hf.engine.tree import can_use_tree
-from sbs_decode.hf.engine.windows import Trie, Window, forced_windows
+from sbs_decode.hf.engine.windows import Trie, Window, forced_windows, is_one_pass_cheaper
 from sbs_decode.hf.generate.arguments import is_sharded
 from sbs_decode.hf.generate.caches import is_cache
 from sbs_decode.hf.generate.request import Request
@@ -46,7 +46,8 @@ def _windows(request: Request, trie: Trie) -> Iterator[Window]:
     model = request.model
     # Sharded processes must all make the same number of passes.
     may_share = _can_teacher_force(request) and not compat.has_own_steps(model) and not is_sharded(model)
-    if may_share and request.model_kwargs["use_cache"] and can_use_tree(prefill := Prefill(request)):
+    should_share = may_share and not is_one_pass_cheaper(request, trie)
+    if should_share and request.model_kwargs["use_cache"] and can_use_tree(prefill := Prefill(request)):
         yield from forced_windows(prefill, trie)
     else:
         yield Window(0, [*range(len(trie.tokens))], _for_all_rows(request, trie.tokens))

@@ -14,6 +14,7 @@ from sbs_decode.hf import compat
 from sbs_decode.hf.engine.prefill import Prefill
 from sbs_decode.hf.engine.rows import features_by_row
 from sbs_decode.hf.engine.window_cache import WindowCache
+from sbs_decode.hf.generate.request import Request
 
 # What a further pass costs, in tokens: a fixed part, and a part for each cached position that it copies.
 _PASS_ON_CPU, _PASS_ON_ACCELERATOR, _PER_CACHED_POSITION = 96, 1024, 1 / 32
@@ -46,6 +47,12 @@ class Window(NamedTuple):
     """`[rows, steps, V]`."""
 
 
+def is_one_pass_cheaper(request: Request, trie: Trie) -> bool:
+    """With a gradient, each pass writes one for every weight, which a few tokens cannot make up for."""
+    rows, steps = trie.tokens.shape
+    return torch.is_grad_enabled() and rows * (request.prompt_length + steps) < 2 * _pass_cost(trie.tokens)
+
+
 def forced_windows(prefill: Prefill, trie: Trie) -> Iterator[Window]:
     """The model must read its cache as plain keys and values."""
     model, tokens = prefill.model, trie.tokens
@@ -71,9 +78,13 @@ def forced_windows(prefill: Prefill, trie: Trie) -> Iterator[Window]:
         yield Window(start, rows, model(**arguments, return_dict=True).logits)
 
 
+def _pass_cost(tensor: Tensor) -> int:
+    return _PASS_ON_CPU if tensor.is_cpu else _PASS_ON_ACCELERATOR
+
+
 def _cuts(prefill: Prefill, trie: Trie) -> Iterator[tuple[int, int, list[int]]]:
     """Each window's steps and rows. One ends when its repeats and padding would cost more than a new pass."""
-    fixed_cost = _PASS_ON_CPU if prefill.logits.is_cpu else _PASS_ON_ACCELERATOR
+    fixed_cost = _pass_cost(prefill.logits)
     encoded = prefill.kwargs.get("encoder_outputs")
     context = prefill.request.prompt_length + (0 if encoded is None else encoded[0].shape[1])
     start, rows, needed = 1, set[int](), 0

@@ -68,6 +68,13 @@ def test_where_passes_cost_nothing_each_distinct_prefix_runs_once(build):
         assert sum(shape.numel() for shape in passes_of(model, samples, **inputs)) == len(prefixes)
 
 
+def test_a_gradient_of_few_tokens_takes_one_pass():
+    model = tiny_llama()
+    inputs = padded_batch(model, PROMPTS)
+    assert len(passes_of(model, sample(model, **inputs, k=3, seed=0, max_new_tokens=4), **inputs)) == 1
+
+
+@pass_cost(0)
 def test_a_sharded_model_makes_one_pass_whatever_its_sample(monkeypatch):
     model = tiny_llama()
     inputs = padded_batch(model, PROMPTS)
@@ -76,6 +83,7 @@ def test_a_sharded_model_makes_one_pass_whatever_its_sample(monkeypatch):
     assert len(passes_of(model, samples, **inputs)) == 1
 
 
+@pass_cost(0)
 def test_activated_lora_stays_on_for_all_new_tokens():
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, alora_invocation_tokens=[3, 4])
     model = peft.get_peft_model(tiny_llama(12), config).eval()
