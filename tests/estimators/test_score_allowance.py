@@ -71,6 +71,13 @@ def test_it_covers_a_rare_total_failure_that_the_standard_error_misses(slip):
         assert coverage(means_of(estimate, 10).interval, expected) >= 0.9
 
 
+def test_a_total_failure_can_break_its_assumption_but_not_a_mean_or_the_general_interval():
+    _, (chrf, expected) = scored_sentence(slip=0.05, stray=0.05)
+    assert coverage(chrf.interval, expected) == pytest.approx(0.77, abs=0.03)  # the figure in the manual
+    assert coverage(means_of(chrf, 10).interval, expected) >= 0.9
+    assert coverage(replace(chrf, allowance=None).interval, expected) >= 0.9
+
+
 def test_it_is_near_the_ideal_width_where_the_rows_cover_little():
     for estimate, _ in scored(translator(4), ONE, 10, temperature=2.0, length=5):
         assert relative_width(estimate) < 1.4

@@ -58,7 +58,7 @@ def attend_own(
 ) -> Tensor:
     """Attention on each row's own keys, under a mask that is arranged `by_key_head`.
 
-    Scores and sums are at least float32, as inside torch's own kernels.
+    Scores and their softmax are at least float32, as inside torch's own kernels.
     """
     rows, heads, _, depth = query.shape
     weights = _weights(own.scores(widen(query).view(rows, key_heads, -1, depth)), mask, query, options)
