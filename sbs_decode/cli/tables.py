@@ -1,7 +1,6 @@
 """Records as tables for people."""
 
 import io
-import math
 import re
 from decimal import Decimal
 
@@ -21,29 +20,35 @@ def samples_table(record: Record, for_file: bool = False) -> str:
 
     if not (samples := record["samples"]):
         return ""
+    settings, log_left = record["settings"], record["log_unsampled_mass"]
+    masses = [Decimal(sample["log_mass"]).exp() for sample in samples]  # a float would underflow
+    drawn, left = sum(masses, Decimal(0)), Decimal("-inf" if log_left is None else log_left).exp()
+    is_conditional = settings.get("conditional")
+    # What was not drawn may all spell one text, and under a grammar any part of it may be valid.
+    same_text = left if settings["distinct"] == "text" else 0
+    most_valid, least_valid = (drawn + left, drawn + same_text) if is_conditional else (1, 1)
     table = Table(
         Column("draw", justify="right", style="dim", no_wrap=True),
+        *([Column("weight", justify="right", no_wrap=True)] if is_conditional else []),
         Column("probability", justify="right", style="cyan", no_wrap=True),
         Column("output", overflow="fold"),
         box=None,
         header_style="dim",
     )
     first_draws: dict[str, int] = {}
-    for draw, sample in enumerate(samples, 1):
+    for draw, (sample, mass) in enumerate(zip(samples, masses, strict=True), 1):
         output = Text(_visible(sample["text"]))
         if sample["truncated"]:
             output.append(" [cut off by --max-new-tokens]", "yellow")
         if (first := first_draws.setdefault(sample["text"], draw)) != draw:
             output.append(f" [as {first}, in other tokens]", "dim")
-        probability = (
-            Decimal(sample["weight"]) if "acceptance" in record else Decimal(sample["log_mass"]).exp()
-        )
-        table.add_row(str(draw), _probability(probability), output)
+        weight = [f"{sample['weight']:.3f}"] if is_conditional else []
+        table.add_row(str(draw), *weight, _span(mass / most_valid, (mass + same_text) / least_valid), output)
     title = record["input"] if isinstance(record["input"], str) else record["input"][-1]["content"]
-    if "acceptance" in record:
-        footer = f"estimated among valid outputs, which have {record['acceptance']:.2g} of all probability"
+    if is_conditional:
+        footer = f"among valid outputs, which have {_span(drawn, drawn + left)} of all probability"
     else:
-        footer = f"{sum(math.exp(sample['log_mass']) for sample in samples):.1%} of all probability"
+        footer = f"{drawn:.1%} of all probability"
     if record["capped"]:
         footer += ", no more texts within --max-draws"
     console = Console(file=io.StringIO(), width=120, color_system=None) if for_file else Console()
@@ -98,5 +103,7 @@ def _visible(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _probability(probability: Decimal) -> str:  # a float would underflow on long outputs
-    return f"{probability:.4f}" if probability >= 0.001 else f"{probability:.1e}"
+def _span(low: Decimal, high: Decimal) -> str:
+    """The bounds of a probability, as one number if they look alike."""
+    ends = (f"{min(end, 1):.4f}" if end >= 0.001 else f"{end:.1e}" for end in (low, high))
+    return " to ".join(dict.fromkeys(ends))

@@ -70,10 +70,26 @@ def test_a_schema_holds(command, digits, tmp_path, encoding):
         json.dumps({"type": "integer", "minimum": 12, "maximum": 30}, indent=1), encoding, newline="\r\n"
     )
     _, table, _ = command("sample", digits, *SHORT, "--json-schema", schema, "--format", "table")
-    rows = re.findall(r"^ +\d +(\S+) +(\d+)", table, re.MULTILINE)
+    rows = re.findall(r"^ +\d +\S+ +(\S+) +(\d+)", table, re.MULTILINE)
     assert sorted(text for _, text in rows) == ["12", "21", "22"]
     assert sum(float(probability) for probability, _ in rows) == pytest.approx(1, abs=1e-3)
     assert "among valid outputs" in table
+
+
+@pytest.mark.parametrize("distinct", ["text", "tokens"])
+@pytest.mark.parametrize("mode", ["--conditional", "--no-conditional"])
+def test_the_table_brackets_each_probability_and_calls_a_weight_a_weight(
+    command, run, digits, mode, distinct
+):
+    options = (digits, *SHORT, "--regex", "[12]{3}", mode, "--distinct", distinct)
+    whole, drawn = (run(*options, "-k", k)[1][0]["samples"] for k in (999, 2))
+    truth = {str(each[distinct]): each["weight"] for each in whole}
+    _, table, _ = command("sample", *options, "-k", 2, "--format", "table")
+    assert ("weight" in table) == (mode == "--conditional")
+    rows = re.findall(r"(0\.\d{4})(?: to (\S+))? +[12]{3}", table)
+    for (low, high), each in zip(rows, drawn, strict=True):
+        assert float(low) - 1e-4 <= truth[str(each[distinct])] <= float(high or low) + 1e-4
+        assert bool(high) == (mode == "--conditional" or distinct == "text")
 
 
 def test_the_budget_names_the_line_and_the_flags_and_may_grow_on_resuming(run, digits, tmp_path):

@@ -269,9 +269,8 @@ def test_the_table_shows_text_as_text():
         {"text": "[red]$x[/] :smile:", "log_mass": math.log(0.125), "truncated": False},
         {"text": "a\nb\x1b[2J", "log_mass": -1000 * math.log(10), "truncated": True},
     ]
-    table = samples_table(
-        {"line": 4, "input": "=[/b]", "samples": samples, "capped": False, "settings": {"seed": 7}}
-    )
+    record = {"line": 4, "input": "=[/b]", "samples": samples, "capped": False, "log_unsampled_mass": -0.47}
+    table = samples_table(record | {"settings": {"seed": 7, "distinct": "tokens"}})
     assert [" ".join(line.split()) for line in table.strip().splitlines()] == [
         "4. =[/b]",
         "draw probability output",
