@@ -359,8 +359,8 @@ class Samples(ModelOutput):
     def texts(self, tokenizer: Any) -> list[list[str]]:
         """B lists of k texts, each what its row adds to the prompt's text. A filler's is empty.
 
-        A text that continues a prompt may start with a space. BOS, EOS, padding and language tags are
-        dropped. Other special tokens, such as item ids, are kept.
+        A text that continues a prompt may start with a space. BOS, EOS, padding, language tags and the
+        unknown token are dropped. Other special tokens, such as item ids, are kept.
         """
         prompts = self.prompts.tolist()
         decoder = TextDecoder(tokenizer, self.settings)

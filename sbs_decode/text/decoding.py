@@ -7,15 +7,15 @@ from typing import Any
 from sbs_decode.core.checks import as_python
 from sbs_decode.text.languages import language_tags
 
-_FRAMING = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
+_DROPPED = [f"{role}_token_id" for role in ("bos", "eos", "pad", "unk", "decoder_start", "forced_bos")]
 _MAX_CONTEXT = 8  # tokens: twice the bytes of the longest character
 
 
 class TextDecoder:
     """Decodes continuations so that the prompt's text plus a continuation's is the whole sequence's.
 
-    It drops the tokens that frame a sequence: BOS, EOS, padding and language tags. Other special tokens,
-    such as item ids, are text. `settings` are generation settings, which may name more EOS tokens.
+    It drops BOS, EOS, padding, language tags and the unknown token. Other special tokens, such as item
+    ids, are text. `settings` are generation settings, which may name more EOS tokens.
     """
 
     def __init__(self, tokenizer: Any, settings: Mapping[str, Any] | None = None) -> None:
@@ -24,7 +24,7 @@ class TextDecoder:
         self._drops_all = hasattr(tokenizer, "get_decoder_prompt_ids") or not hasattr(
             tokenizer, "eos_token_id"
         )
-        self._dropped = set() if self._drops_all else _framing_tokens(tokenizer, settings or {})
+        self._dropped = set() if self._drops_all else _dropped_tokens(tokenizer, settings or {})
 
     def __call__(self, prompt: Sequence[int], continuation: Sequence[int]) -> str:
         return self.after(prompt)(tuple(continuation))
@@ -62,9 +62,9 @@ class TextDecoder:
         return self._tokenizer.decode(tokens, skip_special_tokens=self._drops_all) if tokens else ""
 
 
-def _framing_tokens(tokenizer: Any, settings: Mapping[str, Any]) -> set[int]:
+def _dropped_tokens(tokenizer: Any, settings: Mapping[str, Any]) -> set[int]:
     named: set[Any] = set()
-    for name in _FRAMING:
+    for name in _DROPPED:
         value: Any
         for value in (getattr(tokenizer, name, None), settings.get(name)):
             value = as_python(value)

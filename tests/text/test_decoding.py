@@ -80,3 +80,14 @@ def test_whispers_tags_are_dropped():
     tokenizer = AutoTokenizer.from_pretrained("openai/whisper-tiny")
     ids = tokenizer.encode("<|fr|><|transcribe|> Oui.")
     assert TextDecoder(tokenizer)(ids[:1], ids[1:]) == " Oui."
+
+
+@pytest.mark.download
+def test_the_unknown_token_is_dropped_as_transformers_drops_it():
+    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    ids = tokenizer.encode("le sapin de Noël")
+    assert (
+        TextDecoder(tokenizer)([0], ids)
+        == tokenizer.decode(ids, skip_special_tokens=True)
+        == "le sapin de Nol"
+    )
