@@ -266,8 +266,8 @@ def running_generate() -> RunningGenerate | None:
     return RunningGenerate(model, config, processors, arguments)
 
 
-def running_pipeline_settings() -> dict[str, Any] | None:
-    """If a pipeline made this call of `generate`, the settings that its user gave."""
+def running_pipeline() -> tuple[Any, dict[str, Any]] | None:
+    """If a pipeline made this call of `generate`, that pipeline and the settings that its user gave."""
     frames = [
         frame
         for frame in _frames()
@@ -281,7 +281,15 @@ def running_pipeline_settings() -> dict[str, Any] | None:
         raise _missing("the call of `Pipeline.forward`")
     pipeline, at_call = _locals(frame, "self", "forward_params")
     at_call = at_call | (at_call.get("generate_kwargs") or {})
-    return at_call if "generation_config" in at_call else _given_when_built(pipeline) | at_call
+    return pipeline, at_call if "generation_config" in at_call else _given_when_built(pipeline) | at_call
+
+
+def returns_several_outputs(pipeline: Any) -> bool:
+    """The other pipelines take one row of `generate` for each input, even if it belongs to another."""
+    multimodal = transformers.ImageTextToTextPipeline, transformers.AnyToAnyPipeline
+    return isinstance(pipeline, transformers.TextGenerationPipeline) or (
+        isinstance(pipeline, multimodal) and transformers_version() >= (5, 27)
+    )
 
 
 def _given_when_built(pipeline: Any) -> dict[str, Any]:

@@ -129,4 +129,4 @@ def test_the_encoder_keeps_its_gradient_whatever_runs_it(monkeypatch):
 def test_a_pipeline_whose_frame_cannot_be_read_is_an_error():
     caller = {"__name__": "transformers.pipelines.renamed", "compat": compat}
     with pytest.raises(IncompatibleVersionError, match=r"Pipeline\.forward"):
-        exec("compat.running_pipeline_settings()", caller)
+        exec("compat.running_pipeline()", caller)

@@ -1,12 +1,14 @@
+import copy
 import wave
 from pathlib import Path
 
 import pytest
 import torch
 from toys import drawn
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
+from transformers import WhisperForConditionalGeneration, WhisperProcessor, pipeline
 
 import sbs_decode
+from sbs_decode.errors import UnsupportedError
 
 pytestmark = pytest.mark.download
 
@@ -22,9 +24,13 @@ def processor():
 
 
 @pytest.fixture(scope="module")
-def features(processor):
+def audio():
     with wave.open(str(Path(__file__).parent / "data" / "young_man.wav")) as clip:
-        audio = torch.frombuffer(bytearray(clip.readframes(clip.getnframes())), dtype=torch.int16) / 2**15
+        return torch.frombuffer(bytearray(clip.readframes(clip.getnframes())), dtype=torch.int16) / 2**15
+
+
+@pytest.fixture(scope="module")
+def features(processor, audio):
     return processor(audio.numpy(), sampling_rate=16_000, return_tensors="pt").input_features
 
 
@@ -72,6 +78,20 @@ def test_timestamps_of_one_pass(model, encoded):
     options = {"return_timestamps": True, "force_unique_generate_call": True, "language": "en"}
     samples = sbs_decode.sample(model, encoder_outputs=encoded, k=2, seed=0, max_new_tokens=3, **options)
     assert (samples.tokens[..., 0] > model.generation_config.no_timestamps_token_id).all()
+
+
+def test_the_pipeline_takes_one_transcript_and_refuses_to_lose_others(model, processor, audio, samples):
+    sbs_decode.install()
+    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
+    transcribe = pipeline("automatic-speech-recognition", copy.deepcopy(model), device="cpu", **parts)
+    settings = {"strategy": "stochastic_beam", "seed": [0], "temperature": 0.5, "language": "en"}
+    for several in ({"num_return_sequences": 3}, {"num_beams": 3}, {"k": 1, "repeats": 3}):
+        with pytest.raises(UnsupportedError, match=r"one output per input.* 3 drawn"):
+            transcribe(audio.numpy(), generate_kwargs=settings | several)
+    one = transcribe(
+        audio.numpy(), generate_kwargs=settings | {"num_return_sequences": 1, "max_new_tokens": 20}
+    )
+    assert one["text"] == samples.texts(processor)[0][0]
 
 
 def test_long_audio_is_refused(model, features):

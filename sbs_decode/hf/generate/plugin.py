@@ -10,6 +10,7 @@ from transformers import GenerationMixin
 
 from sbs_decode.errors import UnsupportedError
 from sbs_decode.hf import compat
+from sbs_decode.hf.generate.arguments import sample_size
 from sbs_decode.hf.generate.request import DecodingLoop
 from sbs_decode.hf.generate.settings import NEVER_DEFAULTED, passed, passed_or_default
 from sbs_decode.hf.quirks import quirks
@@ -87,7 +88,14 @@ def _with_strategy(stock_generate: Callable[..., Any], is_override: bool) -> Cal
 def _generate(model: Any, inputs: tuple[Any, ...], arguments: dict[str, Any]) -> Any:
     """A sample, in the form that a caller of `generate` expects."""
     # Pipelines pass defaults, such as a temperature of 0.7, as if the user had.
-    if (given := compat.running_pipeline_settings()) is not None:
+    if (running := compat.running_pipeline()) is not None:
+        pipeline, given = running
+        rows = sample_size(arguments.get("k"), arguments) * (arguments.get("repeats") or 1)
+        if rows != 1 and not compat.returns_several_outputs(pipeline):
+            raise UnsupportedError(
+                f"{type(pipeline).__name__} returns one output per input, and would lose the others of the "
+                f"{rows} drawn: call `sbs_decode.sample` on the model, or pass `num_return_sequences=1`"
+            )
         names = {*NEVER_DEFAULTED} - {"custom_generate"}  # the folder may be what brought the call here
         arguments = arguments | {name: passed(name, given) for name in names}
     wants_samples = passed_or_default("return_dict_in_generate", model, arguments)
