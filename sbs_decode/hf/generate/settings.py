@@ -44,6 +44,13 @@ STRUCTURAL = (
     "stop_strings",
 )
 
+# A limit, its other spelling, and the value that turns that off.
+_SPELLINGS = (
+    ("min_length", "min_new_tokens", None),
+    ("min_new_tokens", "min_length", 0),
+    ("max_length", "max_new_tokens", None),
+)
+
 _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
 
 _RANKS = "it steers a search for the best sequences, and a sample follows their probabilities alone"
@@ -136,6 +143,7 @@ def sampler_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def with_settings(model: Any, arguments: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """Arguments for `generate` in which `settings` prevail."""
+    settings = _overridden_limits(model, arguments) | settings
     others = {name: value for name, value in arguments.items() if name not in _REFUSED | settings}
     if arguments.get("generation_config") is None:
         return others | settings
@@ -190,6 +198,17 @@ def settings_in_force(
     if callbacks := [name for name in _CALLBACKS if arguments.get(name)]:
         settings["callbacks"] = callbacks
     return copy.deepcopy(settings)
+
+
+def _overridden_limits(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A limit has two spellings, and the caller's turns off the checkpoint's other one."""
+    return {
+        theirs: off
+        for ours, theirs, off in _SPELLINGS
+        if (passed(ours, arguments) is not None or (ours in arguments and ours.startswith("min")))
+        and passed(theirs, arguments) is None
+        and _checkpoint_default(theirs, model) is not None
+    }
 
 
 def _checkpoint_default(name: str, model: Any) -> Any:

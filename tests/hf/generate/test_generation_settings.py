@@ -147,3 +147,16 @@ def test_the_recorded_settings_bring_back_the_sample(from_checkpoint, passed, tu
 def test_callbacks_are_recorded_by_name():
     samples = sample(with_defaults(), PROMPT, **BASE, prefix_allowed_tokens_fn=lambda *_: [3, 4])
     assert samples.settings["callbacks"] == ["prefix_allowed_tokens_fn"]
+
+
+@pytest.mark.parametrize("shipped", [{"min_length": 6}, {"min_new_tokens": 3}])
+@pytest.mark.parametrize("name", ["min_length", "min_new_tokens"])
+@pytest.mark.parametrize("off", [0, None])
+def test_either_spelling_turns_off_a_checkpoints_minimum(shipped, name, off, plain):
+    assert sample(with_defaults(**shipped), PROMPT, **BASE).settings["min_new_tokens"] == 3
+    samples = sample(with_defaults(**shipped), PROMPT, **BASE, **{name: off})
+    assert (is_same(samples, plain), samples.settings["min_new_tokens"]) == (True, 0)
+
+
+def test_either_spelling_replaces_a_checkpoints_limit(plain):
+    assert is_same(sample(with_defaults(max_new_tokens=2), PROMPT, k=6, seed=[0], max_length=7), plain)
