@@ -1,5 +1,6 @@
 """Text files with one sentence per line."""
 
+import mimetypes
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,16 +11,6 @@ from sbs_decode.errors import InputError
 MAX_BYTES = 100_000_000
 STDIN = "-"
 
-_SIGNATURES = {
-    b"\x1f\x8b": "a gzip file",
-    b"BZh91AY": "a bzip2 file",
-    b"\xfd7zXZ": "an xz file",
-    b"\x28\xb5\x2f\xfd": "a Zstandard file",
-    b"PK\x03\x04": "a zip file, such as a Word or Excel document",
-    b"PAR1\x15": "a Parquet file",
-    b"%PDF-": "a PDF file",
-}
-
 FilePath = str | PathLike[str]
 
 
@@ -28,23 +19,21 @@ def read_lines(path: FilePath, encoding: str = "utf-8") -> list[str]:
 
     Blank lines keep their place, except at the end of the file, where they are dropped.
     """
-    text = _read_text(path, encoding).removeprefix("\ufeff").rstrip()
-    if not text:
-        raise InputError(f"{file_name(path)} is empty")
-    # Not `splitlines`, which also splits at U+2028, U+0085 and a stray carriage return inside a sentence.
-    return [line.rstrip() for line in text.split("\n" if "\n" in text else "\r")]
+    return read_aligned([path], encoding)[0]
 
 
 def read_aligned(paths: Sequence[FilePath], encoding: str = "utf-8") -> list[list[str]]:
-    """The lines of each of several files that correspond line by line."""
-    files = [read_lines(path, encoding) for path in paths]
+    """The lines of files that correspond line by line, up to the last line that is not blank in all."""
+    files = [_split(_read_text(path, encoding)) for path in paths]
+    counts = [max(number for number, line in enumerate(lines, 1) if line) for lines in files]
+    count = max(counts)
     for path, lines in zip(paths, files, strict=True):
-        if len(lines) != len(files[0]):
+        if len(lines) < count:
             raise InputError(
-                f"the line counts differ: {file_name(paths[0])} has {len(files[0])} "
+                f"the line counts differ: {file_name(paths[counts.index(count)])} has {count} "
                 f"and {file_name(path)} has {len(lines)}"
             )
-    return files
+    return [lines[:count] for lines in files]
 
 
 @contextmanager
@@ -62,12 +51,12 @@ def _read_text(path: FilePath, encoding: str) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"{file_name(path)} is larger than the limit of {MAX_BYTES // 10**6} MB: split it")
-    if kind := next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None):
-        raise InputError(f"{file_name(path)} is {kind}: unpack or export it to plain text first")
     problem = f"{file_name(path)} is not {encoding} text"
-    advice = "set `encoding` to the one it has, such as cp1252 or utf-16"
+    advice = "set `encoding` to the one it has, such as cp1252 or utf-16, or unpack or export it"
+    if compression := mimetypes.guess_type(path)[1]:
+        problem, advice = f"{path} is a {compression} file", "unpack it first"
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{problem} (byte {data[error.start]:#04x} on line {line}): {advice}") from None
@@ -75,7 +64,16 @@ def _read_text(path: FilePath, encoding: str) -> str:
         raise InputError(f"unknown text encoding {encoding!r}") from None
     if "\0" in text:  # UTF-16 without a byte-order mark is often valid UTF-8
         raise InputError(f"{problem} (it holds NUL bytes): {advice}")
+    if not text.strip():
+        raise InputError(f"{file_name(path)} is empty")
     return text
+
+
+def _split(text: str) -> list[str]:
+    # Not `splitlines`, which also splits at U+2028, U+0085 and a stray carriage return inside a sentence.
+    inner = text.rstrip()
+    end = "\n" if "\n" in (inner if "\r" in inner else text) else "\r"
+    return [line.rstrip() for line in text.removesuffix(end).split(end)]
 
 
 def file_name(path: FilePath) -> str:

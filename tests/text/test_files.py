@@ -76,6 +76,12 @@ def test_blank_lines_keep_files_aligned(saved):
     assert read_aligned(paths) == [["", "b", "c"], ["x", "", "z"]]
 
 
+@pytest.mark.parametrize("second", ["y\n\n", "y\r\n\r\n", "y\r\r", "y\n ", "y\n\n\n\n"])
+def test_a_blank_last_line_counts_if_another_file_has_text_there(saved, second):
+    paths = [saved("a\nb", "source"), saved("x\nz\n\n", "first"), saved(second, "second")]
+    assert read_aligned(paths) == [["a", "b"], ["x", "z"], ["y", ""]]
+
+
 def test_different_line_counts_are_both_given(saved):
     with pytest.raises(ValueError, match=r"source has 3 and .*reference has 2"):
-        read_aligned([saved("a\nb\nc\n", "source"), saved("x\nz\n\n", "reference")])
+        read_aligned([saved("a\nb\nc\n", "source"), saved("x\nz\n", "reference")])
