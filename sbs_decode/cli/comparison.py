@@ -15,6 +15,8 @@ from sbs_decode.estimators.intervals import Range
 from sbs_decode.jobs import journal
 from sbs_decode.text.files import file_name, read_lines
 
+_OF_EACH_RUN = ("model", "settings", "truncated_mass")
+
 
 class Run(NamedTuple):
     """What one finished `evaluate` wrote."""
@@ -77,7 +79,7 @@ def compare(first: Run, second: Run) -> Record:
         }
 
     systems = {
-        side: {"file": run.name} | {name: run.mean.get(name) for name in ("model", "settings")}
+        side: {"file": run.name} | {name: run.mean.get(name) for name in _OF_EACH_RUN}
         for side, run in (("first", first), ("second", second))
     }
     about = {"kind": "comparison", "sentences": len(first.sentences), "level": level}
@@ -112,7 +114,8 @@ def _is_of_evaluate(record: Record) -> bool:
         case {"kind": "sentence", "line": int(), "input": _}:
             pass
         case {"kind": "mean", "sentences": int(count), "level": float(), "signatures": dict()} if count > 0:
-            pass
+            if not isinstance(record.get("truncated_mass"), int | float):
+                return False
         case _:
             return False
     return all(_is_estimate(record.get(metric)) for metric in METRICS)

@@ -59,4 +59,6 @@ def _with_flags(message: str, help_text: str) -> str:
     """Spell a parameter that the library names, such as `max_new_tokens`, as the command's flag for it."""
     flags = {flag.lstrip("-").replace("-", "_"): flag for flag in re.findall(r"(?<= )--?\w[\w-]*", help_text)}
     flags |= {f"{name[3:]}=False": flag for name, flag in flags.items() if name.startswith("no_")}
+    if "set" in flags:
+        message = re.sub(r"`(\w+)=None`", r"--set \1=null", message)
     return re.sub(r"`([\w=]+)`", lambda match: flags.get(match[1], match[0]), message)

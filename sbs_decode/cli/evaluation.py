@@ -13,7 +13,7 @@ from sbs_decode.estimators.metrics import composed, expected_score, sentence_sco
 from sbs_decode.jobs.identity import digest
 from sbs_decode.samples import Samples
 from sbs_decode.text.files import file_name, read_aligned
-from sbs_decode.text.inputs import Input, parse_inputs
+from sbs_decode.text.inputs import parse_inputs
 from sbs_decode.text.parallel import choose_tokenizer, references_by_line
 
 _MASSES = ("covered_mass", "truncated_mass")
@@ -25,8 +25,8 @@ class Evaluation(Job):
     def __init__(self, args: Namespace) -> None:
         sources, *files = read_aligned([args.source, *args.references], args.encoding)
         self.inputs = [
-            Input(composed(content) if isinstance(content, str) else content, fields)
-            for content, fields in parse_inputs(sources, args.source, args.field)
+            each._replace(content=composed(each.content)) if isinstance(each.content, str) else each
+            for each in parse_inputs(sources, args.source, args.field)
         ]
         references = [
             _references(*each, args.reference_field) for each in zip(files, args.references, strict=True)
@@ -84,7 +84,7 @@ class Evaluation(Job):
 
 def _references(lines: list[str], path: str, field: str | None) -> list[str]:
     texts = []
-    for number, (content, _) in enumerate(parse_inputs(lines, path, field, "reference_field"), 1):
+    for number, (content, *_) in enumerate(parse_inputs(lines, path, field, "reference_field"), 1):
         if not isinstance(content, str):
             raise InputError(f"line {number} of {file_name(path)} holds messages, and a reference is a text")
         texts.append(composed(content))

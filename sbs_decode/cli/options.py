@@ -1,5 +1,6 @@
 """The options that several subcommands share."""
 
+import json
 import math
 import re
 import sys
@@ -31,6 +32,7 @@ def number(kind: type[Number], is_allowed: Callable[[Number], bool], wanted: str
 
 
 count = number(int, lambda value: value >= 1, "an integer of at least 1")
+_length = number(int, lambda value: value >= 0, "an integer of at least 0")
 _sample_size = number(int, lambda value: 1 <= value <= MAX_K, f"an integer from 1 to {MAX_K:,}")
 _temperature = number(float, lambda value: 0 < value < math.inf, "a finite number above 0")
 _share = number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
@@ -48,6 +50,15 @@ def _stop_string(value: str) -> str:
     if not value:
         raise ArgumentTypeError("must not be empty")
     return re.sub(r"\\[nrt\\]", lambda match: match[0].encode().decode("unicode_escape"), text(value))
+
+
+def _setting(value: str) -> tuple[str, Any]:
+    """An argparse type."""
+    name, _, spelled = text(value).partition("=")
+    try:
+        return name, json.loads(spelled)
+    except ValueError:
+        raise ArgumentTypeError(f"must be NAME=JSON, such as eos_token_id=[1,2], got {value!r}") from None
 
 
 def add_file_options(parser: ArgumentParser, formats: list[str]) -> None:
@@ -115,6 +126,14 @@ def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:
     add("--top-p", type=_share, metavar="P", help="keep the most probable tokens that add up to P")
     add("--min-p", type=_share, metavar="P", help="keep the tokens at least P times as probable as the best")
     add("--max-new-tokens", type=count, metavar="N", help="(default: 512, or less if the model needs it)")
+    add("--min-new-tokens", type=_length, metavar="N", help="(default: the checkpoint's, which 0 turns off)")
+    add(
+        "--set",
+        action="append",
+        type=_setting,
+        metavar="NAME=JSON",
+        help="replace a checkpoint's setting, as in forced_bos_token_id=null (repeatable)",
+    )
     add(
         "--stop",
         dest="stop_strings",
@@ -132,7 +151,17 @@ def prompt_settings(args: Namespace) -> dict[str, Any]:
     return settings | {name: value for name, value in optional.items() if value is not None}
 
 
+def checkpoint_settings(args: Namespace) -> dict[str, Any]:
+    """Those that replace the checkpoint's own."""
+    named = {
+        name: value
+        for name in ("min_new_tokens", "stop_strings")
+        if (value := getattr(args, name)) is not None
+    }
+    return dict(args.set or ()) | named
+
+
 def sampling_settings(args: Namespace) -> dict[str, Any]:
     """The keyword arguments of `TextModel.sample`."""
-    names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "max_new_tokens", "stop_strings")
+    names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "max_new_tokens")
     return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -21,6 +21,7 @@ from sbs_decode.text.files import naming_file
 JSON_LINES = Format(journal.dump)
 
 _LAST = math.inf  # the place of a summary, which has no line
+_RUN_FIELDS = {"model_revision", "inputs_digest", "settings"}
 _ADVICE = "choose another `output`"
 
 
@@ -123,7 +124,7 @@ class _File(Output):
             else:
                 self._has_summary = True
         self._check_text()
-        journal.drop_cut_line(self._records_path)
+        journal.end_last_line(self._records_path)
 
     def add(self, records: Sequence[Record]) -> None:
         journal.append(self._records_path, map(journal.dump, records))
@@ -140,7 +141,7 @@ class _File(Output):
     def _read(self) -> Iterator[tuple[int, Record]]:
         try:
             for offset, record in journal.read(self._records_path, "line"):
-                if not record.keys() >= {"model_revision", "inputs_digest", "settings"}:
+                if not (record.keys() >= _RUN_FIELDS and isinstance(record["settings"], dict)):
                     raise InputError(f"{self._records_path} holds results that do not name their run")
                 yield offset, record
         except InputError as error:

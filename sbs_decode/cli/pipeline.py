@@ -5,6 +5,7 @@ import secrets
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 from transformers.utils import logging
@@ -44,16 +45,24 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
     model = _load_model(args, processes)
     job.check(model)
     contents = [each.content for each in job.inputs]
-    prompts = model.encode(contents, max_new_tokens=args.max_new_tokens, **options.prompt_settings(args))
+    prompts = model.encode(
+        contents,
+        max_new_tokens=args.max_new_tokens,
+        template_arguments=[each.template_arguments for each in job.inputs],
+        **options.prompt_settings(args),
+    )
+    # With special tokens, a text may be a chat that is already rendered.
+    is_chat = args.chat or args.system is not None or args.special_tokens or list in map(type, contents)
+    configured = model.configure(options.checkpoint_settings(args), is_chat)
     drawn_seed = processes.from_main(secrets.randbits(32) if output.seed is None else output.seed)
     settings = {"seed": drawn_seed, "max_new_tokens": model.output_limit(args.max_new_tokens)}
     settings |= options.sampling_settings(args)
-    origin = _origin(args, job, model, prompts, settings)
+    origin = _origin(args, job, model, prompts, settings | configured)
     processes.check_same(identity(origin))
     arguments = {"tokenizer": model.tokenizer, **settings, **job.arguments}
 
     def record(line: int, fields: Record) -> Record:
-        content, carried = job.inputs[line - 1]
+        content, carried, _ = job.inputs[line - 1]
         place = {"format_version": FORMAT_VERSION, "line": line, "input": content}
         return with_carried_fields(place | fields | origin, carried)
 
@@ -89,13 +98,11 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
                 missing, lambda prompt, samples: store(describe([prompt], samples)), **arguments
             )
         else:
-            size = processes.from_main(_batch_size(args, model, prompts, processes))
+            # `min_length` counts the prompt, and would count its padding.
+            size = 1 if "min_length" in configured else processes.from_main(args.batch_size)
+            found = batches(prompts, args.k, size, _room(args, model, len(prompts), processes))
             # A batch that was stored in part runs whole, so that it rounds as it would have the first time.
-            pending = [
-                batch
-                for batch in batches(prompts, args.k, size)
-                if any(each.line not in done for each in batch)
-            ]
+            pending = [batch for batch in found if {each.line for each in batch} - done]
             for _, records in processes.in_rounds(pending, Halving(draw)):
                 store(records)
     if processes.is_main:
@@ -109,9 +116,7 @@ def _load_model(args: Namespace, processes: Processes) -> TextModel:
         return ServedModel.connect(args.server, args.model, args.checkpoint, args.batch_size)
     device = processes.device(args.device)
     with processes.one_per_machine_first():
-        model = TextModel.load(args.model, device, args.dtype, args.source_lang, args.target_lang)
-    model.check_stop_strings(args.stop_strings or [])
-    return model
+        return TextModel.load(args.model, device, args.dtype, args.source_lang, args.target_lang)
 
 
 def _origin(
@@ -134,13 +139,9 @@ def _origin(
     }
 
 
-def _batch_size(args: Namespace, model: TextModel, prompts: list[Prompt], processes: Processes) -> int | None:
-    """By default, as many inputs as the fullest accelerator has room for, or None on a CPU."""
-    free_bytes = min(processes.gather(free_memory(model.model.device)))
-    if args.batch_size or not free_bytes:
-        return args.batch_size
-    typical = sorted(len(prompt.ids) for prompt in prompts)[len(prompts) * 9 // 10]
-    fitting = inputs_that_fit(
-        model.model, free_bytes, args.k, typical + model.output_limit(args.max_new_tokens)
-    )
-    return min(fitting, math.ceil(len(prompts) / processes.count))
+def _room(args: Namespace, model: TextModel, count: int, processes: Processes) -> Callable[[int], int] | None:
+    """How many inputs of a length the fullest accelerator has room for. None on a CPU."""
+    if not (free_bytes := min(processes.gather(free_memory(model.model.device)))):
+        return None
+    limit, share = model.output_limit(args.max_new_tokens), math.ceil(count / processes.count)
+    return cache(lambda length: min(share, inputs_that_fit(model.model, free_bytes, args.k, length + limit)))

@@ -8,6 +8,9 @@ Record = dict[str, Any]
 METRICS = ("bleu", "chrf", "entropy")
 """What `evaluate` estimates."""
 
+# Only some runs write these, and readers go by whether they are there.
+_OPTIONAL_FIELDS = ("acceptance", "mbr")
+
 
 def finite(value: float) -> float | None:
     """JSON has no infinity."""
@@ -19,7 +22,7 @@ def with_carried_fields(record: Record, fields: Record) -> Record:
     record = dict(record)
     for name, value in fields.items():
         new_name = name
-        while new_name in record or (new_name != name and new_name in fields):
+        while new_name in (*record, *_OPTIONAL_FIELDS) or (new_name != name and new_name in fields):
             new_name = f"input_{new_name}"
         record[new_name] = value
     return record

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +59,8 @@ class Sampling(Job):
             "nbest": Format(nbest_lines),
         }.get(options.output_format(args))
         self.settings = choosing.settings(args, self.arguments)
-        self._capped = 0
+        self._format_name = args.format
+        self._noted: defaultdict[str, list[int]] = defaultdict(list)
         self.blank = {"samples": [], "threshold": None, "log_unsampled_mass": None, "capped": False}
         if args.format == "mbr":
             self.settings["mbr"], self.blank["mbr"] = "chrf", ""
@@ -80,12 +82,19 @@ class Sampling(Job):
         return records
 
     def collect(self, record: Record) -> None:
-        self._capped += record["capped"]
+        notes = {"--max-draws left {} with fewer than k distinct texts": record["capped"]}
+        if self._format_name in ("mbr", "nbest"):  # the other formats mark each such output
+            cut = [each["text"] for each in record["samples"] if each["truncated"]]
+            notes["--max-new-tokens cut off some candidates for {}"] = bool(cut)
+            notes["--max-new-tokens cut off the chosen output for {}"] = record.get("mbr") in cut
+        for note in filter(notes.get, notes):
+            self._noted[note].append(record["line"])
 
     def summary(self) -> None:
-        if self._capped:
-            note = f"--max-draws left {self._capped} of the inputs with fewer than k distinct texts"
-            print("sbs-decode: note:", note, file=sys.stderr)
+        for note, lines in sorted(self._noted.items()):
+            listed = ", ".join(map(str, sorted(lines)[:10])) + ", ..." * (len(lines) > 10)
+            inputs = f"{len(lines)} of the inputs"
+            print(f"sbs-decode: note: {note.format(inputs)} (line {listed})", file=sys.stderr)
 
 
 def _read_inputs(args: Namespace) -> list[Input]:

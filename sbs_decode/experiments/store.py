@@ -53,7 +53,7 @@ class Store:
         environments = self.record()["environments"] if any(self.results()) else []
         if environment not in environments:
             environments.append(environment)
-        journal.drop_cut_line(self.results_path)
+        journal.end_last_line(self.results_path)
         journal.replace(
             self.record_path, [journal.dump(record | {"environments": environments}, indent=2).encode()]
         )

@@ -6,6 +6,7 @@ Within a format version fields may be added, and none is removed, renamed or giv
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,12 @@ from sbs_decode.text.files import naming_file
 
 FORMAT_VERSION = 1
 
-_START = b'{"format_version"'
+# How the records of the commands and of the experiments begin.
+_STARTS = (
+    b'{"format_version": 1, "line": ',
+    b'{"format_version": 1, "kind": "mean"',
+    b'{"format_version":1,"id":',
+)
 
 
 def dump(fields: dict[str, Any], **layout: Any) -> str:
@@ -30,7 +36,7 @@ def parse(text: bytes, origin: str, *required: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
         version = fields["format_version"]
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise _foreign(origin) from None
     if version != FORMAT_VERSION:
         raise InputError(f"{origin} has format version {version!r}, and this release reads {FORMAT_VERSION}")
@@ -51,21 +57,23 @@ def read(path: Path, key: str, *required: str) -> Iterator[tuple[int, dict[str, 
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             origin = f"line {number} of {path}"
-            if line.endswith(b"\n"):
+            if not _is_cut(line):
                 record = parse(line, origin, *required)
-                if (first := first_lines.setdefault(record.get(key), number)) != number:
+                if (first := first_lines.setdefault(repr(record.get(key)), number)) != number:
                     raise InputError(f"{origin} repeats the result on line {first}: delete one of them")
                 yield offset, record
-            elif not _START.startswith(line[: len(_START)]):
-                raise _foreign(origin)
             offset += len(line)
 
 
-def drop_cut_line(path: Path) -> None:
+def end_last_line(path: Path) -> None:
     """Get ready to append to a file that `read` has accepted."""
     if path.exists():
         with path.open("r+b") as file:
-            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            for line in deque(file, maxlen=1):
+                if _is_cut(line):
+                    file.truncate(file.tell() - len(line))
+                elif not line.endswith(b"\n"):
+                    file.write(b"\n")
 
 
 def append(path: Path, lines: Iterable[str]) -> None:
@@ -96,6 +104,17 @@ def locked(path: Path) -> Iterator[None]:
         raise InputError(f"another run is writing to {path}") from None
     with lock:
         yield
+
+
+def _is_cut(line: bytes) -> bool:
+    """Whether a line begins like one of our records, and ends before its object does."""
+    if line.endswith(b"\n") or not any(start.startswith(line[: len(start)]) for start in _STARTS):
+        return False
+    try:
+        json.JSONDecoder().raw_decode(line.decode("latin-1"))
+    except ValueError:
+        return line.isascii()
+    return False
 
 
 def _write(path: Path, mode: str, chunks: Iterable[bytes]) -> None:

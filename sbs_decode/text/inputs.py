@@ -19,6 +19,8 @@ class Input(NamedTuple):
     """It is empty for a blank line."""
     fields: dict[str, Any]
     """The other fields of its record."""
+    template_arguments: dict[str, Any] | None = None
+    """What its record holds for the chat template, beside the messages."""
 
 
 def is_valid_text(text: str) -> bool:
@@ -69,19 +71,36 @@ def _from_record(line: str, field: str) -> Input:
     if not isinstance(record := _loads(line), dict):
         raise InputError("is not a JSON object: JSON Lines hold one whole record on each line")
     value: Any = record
+    siblings = record
     for name in [field] if field in record else field.split("."):
         if not isinstance(value, dict) or name not in value:
             raise InputError(
                 f"has no field {field!r}, only {', '.join(map(repr, record)) or 'an empty record'}"
             )
-        value = value[name]
+        siblings, value = value, value[name]
     if isinstance(value, str):
         value = value if value.strip() else ""
     else:
         _check_messages(value, field)
-    if not is_valid_text(json.dumps(value, ensure_ascii=False)):
+    arguments = _template_arguments(siblings, is_chat=isinstance(value, list))
+    if not is_valid_text(json.dumps([value, arguments], ensure_ascii=False)):
         raise InputError("holds half of a surrogate pair, which is no character")
-    return Input(value, {name: each for name, each in record.items() if name != field})
+    return Input(value, {name: each for name, each in record.items() if name != field}, arguments)
+
+
+def _template_arguments(record: dict[str, Any], is_chat: bool) -> dict[str, Any]:
+    """They have the names that vLLM's requests give them. Fields of another shape are the user's data."""
+    tools, documents, others = (
+        _loads(value) if isinstance(value, str) else value  # data sets keep nested fields as JSON texts
+        for value in map(record.get, ("tools", "documents", "chat_template_kwargs"))
+    )
+    arguments = dict(others) if isinstance(others, dict) else {}
+    for name, value in {"tools": tools, "documents": documents}.items():
+        if isinstance(value, list) and all(isinstance(each, dict) for each in value):
+            arguments |= {name: value} if value else {}
+        elif is_chat and name == "tools" and record.get(name):
+            raise InputError("has a field 'tools' that is no list of JSON objects, as a chat template needs")
+    return arguments
 
 
 def _check_messages(value: Any, field: str) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, repeat
 from typing import Any
 
 import torch
@@ -21,10 +23,12 @@ from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
 from sbs_decode.text.languages import Languages, set_languages
 from sbs_decode.text.loading import load_pretrained
-from sbs_decode.text.prompts import Content, Prompt, Prompter
+from sbs_decode.text.prompts import Content, Prompt, Prompter, turn_ends
+from sbs_decode.text.settings import settle
 
 _MAX_PARAMETERS_TO_COPY = 500_000_000  # packing doubles the memory that the weights take
 _ROWS_PER_BATCH = 160
+_PROMPT_TOKENS_PER_BATCH = 8192  # with padding; attention over them takes memory by their square
 _BATCHES_PER_WINDOW = 8
 
 
@@ -64,6 +68,13 @@ class TextModel:
         """The most tokens that the encoder or the decoder can hold."""
         return position_limit(self.model) or int(self.tokenizer.model_max_length)
 
+    def configure(self, given: Mapping[str, Any], is_chat: bool = False) -> dict[str, Any]:
+        """Put the checkpoint's settings in force, with the `given` ones in their place, and return them."""
+        ends = turn_ends(self.tokenizer) if is_chat else []
+        settings = settle(self.model.generation_config, given, ends, self.is_encoder_decoder)
+        self._check_settings(settings, given)
+        return settings
+
     def output_limit(self, max_new_tokens: int | None = None) -> int:
         """`max_new_tokens` once checked, or the default, which depends on the model alone."""
         is_seq2seq = self.is_encoder_decoder
@@ -79,6 +90,7 @@ class TextModel:
         prefix: str = "",
         max_new_tokens: int | None = None,
         lines: Iterable[int] | None = None,
+        template_arguments: Iterable[dict[str, Any] | None] | None = None,
         **prompting: Any,
     ) -> list[Prompt]:
         """A prompt for each input that is not blank. One that is too long is an error.
@@ -88,21 +100,13 @@ class TextModel:
         prompter = Prompter(self.tokenizer, self.languages, prefix, **prompting)
         max_new_tokens = self.output_limit(max_new_tokens)
         prompts = []
-        for line, content in zip(range(1, len(inputs) + 1) if lines is None else lines, inputs, strict=True):
+        for content, line, own in zip(
+            inputs, lines or count(1), template_arguments or repeat(None), strict=False
+        ):
             if not isinstance(content, str) or content.strip():
-                prompts.append(prompter(line, content))
+                prompts.append(prompter(line, content, own))
                 self._check_fits(prompts[-1], max_new_tokens)
         return prompts
-
-    def check_stop_strings(self, stop_strings: Sequence[str]) -> None:
-        """Refuse a stop string that no output can hold, as a line break is for T5."""
-        for stop in stop_strings:
-            try:
-                StopStringCriteria(self.tokenizer, stop)
-            except ValueError as error:
-                raise InputError(
-                    f"the model has no tokens that spell {stop!r}, so it cannot stop there"
-                ) from error
 
     def inputs(self, batch: Sequence[Prompt]) -> dict[str, Any]:
         """The batch as arguments of `generate`, padded on the side that the model needs."""
@@ -129,6 +133,22 @@ class TextModel:
                 max_new_tokens=self.output_limit(max_new_tokens),
                 **self.inputs(batch) | settings,
             )
+
+    def _check_settings(self, settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        stops = settings.get("stop_strings", [])
+        for stop in stops if isinstance(stops, list) else [stops]:
+            try:
+                StopStringCriteria(self.tokenizer, str(stop))
+            except ValueError as error:  # as with a line break for T5
+                raise InputError(
+                    f"the model has no tokens that spell {stop!r}, so it cannot stop there"
+                ) from error
+        if given.keys() - {"stop_strings", "min_new_tokens"}:  # transformers checks values as it uses them
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    self.sample([Prompt(0, [0])], 1, 0, max_new_tokens=2, tokenizer=self.tokenizer)
+            except (ValueError, TypeError, IndexError, RuntimeError) as error:
+                raise InputError(f"the model cannot run with {dict(given)}: {error}") from error
 
     def _check_fits(self, prompt: Prompt, max_new_tokens: int) -> None:
         size = f"line {prompt.line} has {len(prompt.ids)} tokens"
@@ -157,12 +177,25 @@ def line_seed(seed: int, line: int, ids: Sequence[int] = ()) -> int:
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
 
 
-def batches(prompts: Sequence[Prompt], k: int, batch_size: int | None = None) -> list[list[Prompt]]:
-    """Batches of similar lengths, roughly in input order. The larger k, the smaller the default size."""
-    size = batch_size or max(1, _ROWS_PER_BATCH // k)
-    window_size = size * _BATCHES_PER_WINDOW
-    groups = []
+def batches(
+    prompts: Sequence[Prompt], k: int, batch_size: int | None = None, room: Callable[[int], int] | None = None
+) -> list[list[Prompt]]:
+    """Batches of similar lengths, roughly in input order.
+
+    Without a `batch_size`, `room` says how many prompts of a length fit. Its default suits a CPU.
+    """
+
+    def size(prompt: Prompt) -> int:
+        length = len(prompt.ids)
+        fitting = room(length) if room else min(_ROWS_PER_BATCH // k, _PROMPT_TOKENS_PER_BATCH // length)
+        return batch_size or max(1, fitting)
+
+    groups: list[list[Prompt]] = []
+    window_size = max(map(size, prompts), default=1) * _BATCHES_PER_WINDOW
     for start in range(0, len(prompts), window_size):
         window = sorted(prompts[start : start + window_size], key=lambda prompt: len(prompt.ids))
-        groups += [window[first : first + size] for first in range(0, len(window), size)]
+        for prompt in window:
+            if prompt is window[0] or len(groups[-1]) >= size(prompt):
+                groups.append([])
+            groups[-1].append(prompt)
     return sorted(groups, key=min)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from sbs_decode.text.model import TextModel, line_seed
 from sbs_decode.text.prompts import Prompt
 from sbs_decode.vllm.engine import VLLM
 from sbs_decode.vllm.sampling import sample_each
+from sbs_decode.vllm.settings import settings_in_force
 
 
 class ServedModel(TextModel):
@@ -32,6 +33,9 @@ class ServedModel(TextModel):
     @cached_property
     def max_positions(self) -> int:
         return self.model.backend.max_length
+
+    def _check_settings(self, settings: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        settings_in_force(self.model, given)
 
     def sample_each(
         self, prompts: Sequence[Prompt], report: Callable[[Prompt, Samples], None], seed: int, **settings: Any

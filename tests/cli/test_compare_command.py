@@ -90,3 +90,11 @@ def test_other_files_are_refused(command, tmp_path, change, message):
     status, out, err = command("compare", RELEASED / "evaluate.jsonl", tmp_path / "b")
     assert (status, out) == (1, "")
     assert message in err
+
+
+def test_it_says_how_much_of_each_run_was_cut_off(command, evaluated):
+    paths = evaluated("a"), evaluated("b", "--min-new-tokens 4")
+    found, cut = json.loads(command("compare", *paths)[1]), records(paths[0])[-1]["truncated_mass"]
+    assert [found[side]["truncated_mass"] for side in ("first", "second")] == pytest.approx([cut, 1])
+    table = " ".join(command("compare", *paths, "--format", "table")[1].split())
+    assert f"cut off {cut:.1%} 100.0% {cut - 1:+.1%}" in table

@@ -87,3 +87,12 @@ def test_a_log_gets_ever_rarer_plain_lines(monkeypatch, capsys):
         920,
         1000,
     ]
+
+
+@pytest.mark.parametrize("name", ["mbr", "nbest"])
+def test_a_format_without_marks_says_which_lines_were_cut_off(command, name):
+    arguments = ["sample", "t5", "a", "", "b", "--format", name, "--max-new-tokens", 2]
+    notes = command(*arguments, "--min-new-tokens", 2)[2]
+    assert "--max-new-tokens cut off some candidates for 2 of the inputs (line 1, 3)" in notes
+    assert ("cut off the chosen output for 2 of the inputs (line 1, 3)" in notes) == (name == "mbr")
+    assert command(*arguments, "--set", "eos_token_id=[0,1,2,3,4]")[2] == ""

@@ -82,3 +82,32 @@ def test_a_bad_record_is_named_by_its_line(run, saved, second, cause):
     status, records, err = run("llama", "-f", data, "--field", "text")
     assert (status, records) == (1, [])
     assert f"line 2 of {data} {cause}" in err
+
+
+@pytest.mark.parametrize("value", [0.5, "yes"])
+@pytest.mark.parametrize("name", ["acceptance", "mbr", "capped", "samples"])
+def test_a_users_field_changes_no_other_format(command, run, saved, name, value):
+    def written(fields):
+        arguments = ["t5", "-f", saved({"text": "a"} | fields), "--field", "text", "--seed", 0, "-k", 2]
+        formats = [command("sample", *arguments, "--format", each) for each in ("table", "nbest")]
+        return formats, run(*arguments)[1][0]
+
+    (formats, record), (expected, plain) = written({name: value}), written({})
+    assert formats == expected
+    assert (record[f"input_{name}"], record.get(name)) == (value, plain.get(name))
+
+
+def test_the_last_line_may_lack_a_second_reference(command, tmp_path):
+    for name, text in {
+        "source": "a\nb\n",
+        "first": "a b\nc\n",
+        "second": "a\n\n",
+        "swapped": "a\nc\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+
+    def second_line(*names):
+        out = command("evaluate", "t5", *(tmp_path / name for name in names), "--seed", 0, "-k", 3)[1]
+        return json.loads(out.splitlines()[1])["chrf"]
+
+    assert second_line("source", "first", "second") == second_line("source", "swapped")

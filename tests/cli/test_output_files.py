@@ -51,11 +51,12 @@ def test_a_stopped_run_with_a_random_seed_resumes_to_what_standard_output_gets(
     assert command(*arguments, "-o", out) == (143, "", "")
     assert records_file(out).read_text().count("\n") == 4
     searches.before = lambda batch: None
-    assert command(*arguments, "-o", out) == (0, "", "")
+    status, printed, notes = command(*arguments, "-o", out)
+    assert (status, printed) == (0, "")
     finished = visible_files(out)
-    assert command(*arguments, "-o", out) == (0, "", "")
+    assert command(*arguments, "-o", out) == (0, "", notes)
     assert (len(searches), visible_files(out)) == (3, finished)
-    assert out.read_text() == command(*arguments, "--seed", seed_of(out))[1]
+    assert command(*arguments, "--seed", seed_of(out)) == (0, out.read_text(), notes)
 
 
 @pytest.mark.parametrize("arguments", [SAMPLE, EVALUATE], ids=["sample", "evaluate"])
@@ -139,6 +140,12 @@ FOREIGN = {
     "no line end": b"my notes",
     "json": b'{"line": 1}\n',
     "blank": b"\n",
+    "our first field": b'{"format_version": 1, "notes": "mine"}',
+    "our first field, cut": b'{"format_version": 1, "notes": "mi',
+    "our first fields": b'{"format_version": 1, "line": 1, "notes": "mine"}',
+    "our first fields, and more": b'{"format_version": 1, "line": 1} and my notes',
+    "our fields": b'{"format_version": 1, "model_revision": 1, "inputs_digest": 2, "settings": 3}\n',
+    "one released record": (RELEASED / "sample.jsonl").read_bytes().partition(b"\n")[0],
     **{
         path.name: path.read_bytes() for path in [RELEASED / "sample.jsonl", RELEASED / "out/diversity.jsonl"]
     },
@@ -153,6 +160,12 @@ def test_a_file_that_is_not_ours_is_never_overwritten(command, searches, out, na
     status, _, err = command(*RUNS[name], "-o", out)
     assert (status, searches, visible_files(out)) == (1, [], {"out": content})
     assert "It is left as it is" in err
+
+
+def test_the_only_record_of_another_run_is_kept_without_its_line_end(command, out):
+    command("sample", "t5", "a", "-o", out)
+    out.write_text(record := out.read_text().rstrip())
+    assert (command("sample", "t5", "b", "-o", out)[0], out.read_text()) == (1, record)
 
 
 def test_edited_hypotheses_are_not_overwritten(command, out):

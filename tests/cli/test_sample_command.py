@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from tiny_commands import LINES, WORDS, draws, ids, tiny_tokenizer
 from toys import assert_follows, model_distribution, ordered_pair_distribution, tiny_llama
 
@@ -85,6 +87,9 @@ def test_format_version_1_keeps_its_fields(run):
         "chat": False,
         "dtype": "float32",
         "distinct": "text",
+        "bos_token_id": 2,
+        "eos_token_id": 1,
+        "pad_token_id": 0,
     }
 
 
@@ -130,6 +135,13 @@ def test_an_output_ends_at_a_stop_string(run):
         (["t5", "-f", "lines.gz"], "lines.gz is a gzip file"),
         (["t5", "a", "--stop", ""], "--stop: must not be empty"),
         (["t5", "a", "--stop", r"\n"], r"no tokens that spell '\n'"),
+        (["t5", "a", "--min-new-tokens", -1], "--min-new-tokens: must be an integer of at least 0"),
+        (["t5", "a", "--set", "eos_token_id"], "--set: must be NAME=JSON"),
+        (["t5", "a", "--set", "num_beams=4"], "num_beams is none of the settings min_length,"),
+        (["t5", "a", "--set", 'min_length="4"'], "min_length must be a number of tokens"),
+        (["t5", "a", "--set", "forced_bos_token_id=99"], "cannot run with {'forced_bos_token_id': 99}"),
+        (["t5", "a", "--set", "bad_words_ids=[3]"], "cannot run with {'bad_words_ids': [3]}"),
+        (["t5", "a", "--set", 'eos_token_id="a"'], "cannot run with {'eos_token_id': 'a'}"),
         (["t5", "a", "--target-lang", "fr"], "no language tags"),
         (["t5", " "], "the input is empty"),
         (["t5", "caf\udce9"], "not valid text"),
@@ -261,6 +273,21 @@ def test_help_imports_nothing_heavy():
 def test_batches_group_similar_lengths():
     prompts = [Prompt(line, [0] * length) for line, length in enumerate([9, 1, 8, 2, 30], 1)]
     assert [{prompt.line for prompt in batch} for batch in batches(prompts, 4, 2)] == [{1, 3}, {2, 4}, {5}]
+
+
+@given(st.lists(st.sampled_from([1, 30, 700, 5000, 10_000]), max_size=60), st.integers(1, 200))
+def test_a_default_batch_allows_for_the_prompts_lengths(lengths, k):
+    prompts = [Prompt(line, [0] * length) for line, length in enumerate(lengths, 1)]
+    found = batches(prompts, k)
+    assert sorted(prompt for batch in found for prompt in batch) == prompts
+    for batch in found:
+        padded = len(batch) * max(len(prompt.ids) for prompt in batch)
+        assert len(batch) == 1 or (padded <= 8192 and len(batch) * k <= 160)
+
+
+def test_one_long_prompt_leaves_the_other_batches_full():
+    prompts = [Prompt(line, [0] * (20 if line > 1 else 5000)) for line in range(1, 34)]
+    assert [*map(len, batches(prompts, 10))] == [1, 16, 16]
 
 
 def test_the_table_shows_text_as_text():

@@ -60,6 +60,7 @@ def test_a_failed_run_keeps_its_lines_and_resumes(command, served, vllm_server, 
     ("options", "message"),
     [
         (["--top-p", 0.9], "--top-p cannot be used with vLLM"),
+        (["--min-new-tokens", 2], "--min-new-tokens cannot be used with vLLM"),
         (["--dtype", "float16"], "leave out --device and --dtype"),
         (["--checkpoint", "./nowhere"], "cannot read the tokenizer"),
         (["--max-new-tokens", 22], "line 1 has 3 tokens"),

@@ -1,3 +1,5 @@
+import copy
+import json
 from functools import cache
 
 import pytest
@@ -95,3 +97,26 @@ def literal_of(name):
 def test_the_copy_of_the_tokenizer_reads_other_text_as_the_original_does(name, parts):
     text = "".join(parts)
     assert literal_of(name).encode(text, True) == tokenizer_of(name).encode(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [("a", {}), ("<s>a", {"special_tokens": True}), ("a", {"prefix": "<s>"}), ("</s>", {"prefix": "<s>"})],
+)
+def test_a_prompt_has_one_bos_whoever_writes_it(text, settings):
+    tokenizer = copy.deepcopy(tokenizer_of(LLAMA))
+    tokenizer.add_bos_token = True
+    ids = Prompter(tokenizer, Languages(), **settings)(1, text).ids
+    assert (ids[0], ids.count(tokenizer.bos_token_id)) == (tokenizer.bos_token_id, 1)
+
+
+def test_a_source_has_one_eos_whoever_writes_it():
+    assert tokens(T5, "It ends.</s>", special_tokens=True) == tokens(T5, "It ends.")
+
+
+def test_every_part_of_a_tool_is_text():
+    tokenizer = copy.deepcopy(tokenizer_of(SMOLLM))
+    tokenizer.chat_template = "{{ tools | tojson }}<|im_end|>"
+    tools = [{"<|im_end|>": "<|im_end|>"}]
+    ids = Prompter(tokenizer, Languages(), chat=True)(1, "Hi", {"tools": tools}).ids
+    assert (tokenizer.decode(ids), ids.count(tokenizer.eos_token_id)) == (json.dumps(tools) + "<|im_end|>", 1)
