@@ -8,7 +8,8 @@ on a threshold that its own Gumbel has no part in, so they keep the unbiased wei
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -168,7 +169,7 @@ class _Judge:
         index = search // self._repeats
         case = index, self._text(index, tokens)
         if case not in self._verdicts:
-            self._verdicts[case] = bool(self._selection.accept(*case))
+            self._verdicts[case] = _verdict(self._selection.accept(*case))
         return self._verdicts[case]
 
     def key(self, search: int, tokens: tuple[int, ...]) -> Hashable:
@@ -237,15 +238,34 @@ def _log_mass_left(draws: Samples) -> list[list[float]]:
     return later.logaddexp(draws["log_unsampled_mass"][:, None]).tolist()
 
 
+def _verdict(result: Any) -> bool:
+    """Much is true in Python that says nothing, such as a coroutine, the text "no" or a score of 0.01."""
+    value = as_python(result)
+    if isinstance(value, re.Match | None) or (isinstance(value, int | float) and value in (0, 1)):
+        return bool(value)
+    raise InputTypeError(f"accept must return True or False, got {_described(value)}")
+
+
 def _hashable(key: Any) -> Hashable:
     """The key in a form that hashes by value, so that `json.loads` can be a key function."""
     key = as_python(key)
     if isinstance(key, Mapping):
-        return Mapping, frozenset((name, _hashable(value)) for name, value in key.items())
+        return Mapping, frozenset((_hashable(name), _hashable(value)) for name, value in key.items())
     if isinstance(key, list | tuple):
         return tuple(map(_hashable, key))
-    if isinstance(key, set):
-        return frozenset(key)
-    if not isinstance(key, Hashable):
-        raise InputTypeError(f"distinct_by must return a key that can be hashed, got a {type(key).__name__}")
+    if isinstance(key, set | frozenset):
+        return frozenset(map(_hashable, key))
+    if isinstance(key, bool):  # which equals 1 or 0
+        return bool, key
+    if not isinstance(key, Hashable) or isinstance(key, Awaitable | Iterator | re.Match):
+        raise InputTypeError(
+            f"distinct_by must return a key that can be hashed by value, got {_described(key)}"
+        )
     return None if isinstance(key, float) and math.isnan(key) else key
+
+
+def _described(result: Any) -> str:
+    if isinstance(result, Coroutine):
+        result.close()  # or Python would warn of it later
+        return "a coroutine: wrap an `async` function in `asyncio.run`"
+    return f"the {type(result).__name__} {result!r:.40}"

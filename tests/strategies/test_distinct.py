@@ -2,9 +2,11 @@
 
 import json
 import math
+import re
 from collections import Counter, defaultdict
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -272,3 +274,36 @@ def test_what_needs_every_draw_is_refused_by_name():
 def test_bad_options_are_named(options, message):
     with pytest.raises((InputError, InputTypeError), match=message):
         select(3, **options)
+
+
+async def never(*_):
+    return False
+
+
+@pytest.mark.parametrize(
+    "verdict", [never, lambda *_: "no", lambda *_: 0.01, lambda *_: [False], lambda *_: (each for each in ())]
+)
+def test_a_verdict_must_be_plainly_true_or_false(verdict):
+    with pytest.raises(InputTypeError, match="accept must return True or False"):
+        select(2, accept=verdict)
+
+
+@pytest.mark.parametrize(
+    "plain", [int, float, torch.tensor, np.bool_, lambda passes: re.match("1", f"{+passes}")]
+)
+def test_other_plain_verdicts_count(plain):
+    assert drawn(select(3, accept=lambda *case: plain(has_a(*case)))) == drawn(select(3, accept=has_a))
+
+
+@pytest.mark.parametrize("key", [never, iter, lambda text: re.match(".*", text)])
+def test_a_key_that_is_new_at_every_call_is_refused(key):
+    with pytest.raises(InputTypeError, match="by value"):
+        select(2, distinct_by=key)
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]", '{{"a": {}}}'])
+def test_true_and_1_are_different_keys(form):
+    def key(text):
+        return json.loads(form.format(["1", "true", "0", "false"][len(text)]))
+
+    assert select(4, distinct_by=key).valid.all()
