@@ -25,7 +25,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import architecture_checks as checks
 from tiny_media_models import UNUSED_TOKENS, tiny_media_model
-from tiny_models import random_prompts, tiny_model
+from tiny_models import UNGROUPED, WIDE, random_prompts, tiny_model
 from toys import assert_rescores, padded_batch
 
 from sbs_decode import optimize, sample
@@ -39,7 +39,7 @@ FAMILIES = {
     "speech": ("AutoModelForSpeechSeq2Seq", modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES),
 }
 SETTINGS = {"k": 3, "seed": 0, "max_new_tokens": 6}
-CPU_SECONDS, MEMORY_BYTES = 40, 6 * 2**30
+CPU_SECONDS, MEMORY_BYTES = 60, 6 * 2**30
 
 RIGHT, AS_STOCK, REFUSED = "right", "as stock sampling", "refused"
 NO_GRADIENT = "gradient refused"
@@ -58,9 +58,10 @@ def judge(model_type: str, family: str) -> Finding:
         if family in ("image", "speech"):
             check, built = check_media, tiny_media_model(model_type, auto_class)
         else:
-            model = tiny_model(model_type, auto_class)
-            model.generate(**padded_batch(model, random_prompts(5)), max_new_tokens=2)
-            check, built = check_text, (model,)
+            check, built = (
+                check_text,
+                (text_model(model_type, auto_class), wide_models(model_type, auto_class)),
+            )
     except Exception as error:
         return Finding(NOT_BUILT, detail=repr(error))
     try:
@@ -72,7 +73,23 @@ def judge(model_type: str, family: str) -> Finding:
         return Finding(REFUSED if isinstance(error, UnsupportedError) else FAILED, detail=repr(error))
 
 
-def check_text(model) -> Finding:
+def text_model(model_type, auto_class, sizes=None):
+    model = tiny_model(model_type, auto_class, sizes=sizes)
+    model.generate(**padded_batch(model, random_prompts(5)), max_new_tokens=2)
+    return model
+
+
+def wide_models(model_type, auto_class):
+    """With and without grouped heads, as far as stock `generate` runs at such sizes."""
+    models = {}
+    for sizes in (WIDE, WIDE | UNGROUPED):
+        with contextlib.suppress(Exception):
+            model = text_model(model_type, auto_class, sizes)
+            models[model.num_parameters()] = model
+    return [*models.values()]
+
+
+def check_text(model, wide) -> Finding:
     prompts = random_prompts(2, 3)  # short enough for the tree to take sliding windows
     inputs = padded_batch(model, prompts)
     uses_tree = checks.decoder_of(model, padded_batch(model, prompts[1:])) == "TreeDecoder"
@@ -84,6 +101,11 @@ def check_text(model) -> Finding:
         with checks.preferring(cache), mock.patch.object(linear, "_MIN_WEIGHTS", 0):
             is_plain &= scores_are_plain(optimize(model), random_prompts(*lengths))
 
+    for each in wide:
+        scores_are_plain(each, prompts)
+        for lengths in [(2, 3), (64,)]:
+            scores_are_plain(optimize(each), random_prompts(*lengths))
+
     samples = sample(model, **inputs, **SETTINGS)
     checks.assert_any_depths_agree(model, inputs, samples)
     checks.assert_extends(model, inputs, samples)
@@ -92,7 +114,7 @@ def check_text(model) -> Finding:
         checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
     except UnsupportedError as error:
         return Finding(NO_GRADIENT, uses_tree, repr(error))
-    return Finding(RIGHT if is_plain else AS_STOCK, uses_tree)
+    return Finding(RIGHT if is_plain else AS_STOCK, uses_tree, f"{len(wide)} wide")
 
 
 def scores_are_plain(model, prompts) -> bool:

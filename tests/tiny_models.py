@@ -6,6 +6,11 @@ import torch
 from toys import EOS
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
+from sbs_decode.hf import foreign
+
+# The hooks in this file leave a model on its fast paths, as those of a library do.
+foreign._LIBRARIES.add(__name__)
+
 VOCAB_SIZE = 48
 TOKENS = {"pad_token_id": 0, "eos_token_id": EOS, "bos_token_id": 2, "decoder_start_token_id": 2}
 _MAX_PARAMETERS = 20_000_000
@@ -36,6 +41,12 @@ _SIZES = [
     (1, "n_group topk_group n_groups mamba_n_groups first_k_dense_replace"),
     (128, "max_position_embeddings n_positions expert_capacity"),
 ]
+# Linear layers of this width take the fast paths.
+WIDE = {
+    name: 256 for size, names in _SIZES if size == 32 for name in names.split() if name != "index_n_heads"
+}
+WIDE |= dict.fromkeys(["head_dim", "d_kv", "d_head", "dim_head", "kv_channels", "global_head_dim"], 64)
+UNGROUPED = {"num_key_value_heads": 4, "num_kv_heads": 4}
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _WINDOWS = (
     "sliding_window",
@@ -82,13 +93,18 @@ _SPECIAL = {
 _SPECIAL["qwen4_exp"] = {"text_config": _SPECIAL["qwen4_exp_text"]}
 
 
-def tiny_model(model_type, auto_class=AutoModelForCausalLM, attn_implementation=None, **overrides):
-    """A model whose every weight matters, so that a wrong cache or position changes its scores."""
+def tiny_model(
+    model_type, auto_class=AutoModelForCausalLM, attn_implementation=None, sizes=None, **overrides
+):
+    """A model whose every weight matters, so that a wrong cache or position changes its scores.
+
+    `sizes` replace the usual ones wherever a config has them.
+    """
     default = AutoConfig.for_model(model_type)
     overrides = _SPECIAL.get(model_type, {}) | overrides
     if auto_class is AutoModelForCausalLM and hasattr(default, "is_decoder"):
         overrides = {"is_decoder": True} | overrides
-    config = type(default)(**_shrunk(default, overrides))
+    config = type(default)(**_shrunk(default, overrides, sizes or {}))
     with torch.device("meta"):
         if (size := auto_class.from_config(config).num_parameters()) > _MAX_PARAMETERS:
             raise ValueError(f"still has {size} parameters")
@@ -107,16 +123,22 @@ def tiny_model(model_type, auto_class=AutoModelForCausalLM, attn_implementation=
     return model
 
 
+def observe(module, hook, before=False, **options):
+    """Register a hook that takes the model off none of its fast paths."""
+    register, hooks = module.register_forward_pre_hook if before else module.register_forward_hook, [hook]
+    return register(lambda *arguments: hooks[0](*arguments), **options)
+
+
 def _avoid_padding(head, inputs, logits):
     """Trained models never emit a pad token, and some would skip it when they count positions."""
     logits[..., 0] -= 30
 
 
-def _shrunk(default, overrides):
+def _shrunk(default, overrides, own_sizes):
     """Arguments for a small config of the same class."""
     accepted = inspect.signature(type(default).__init__).parameters
     values = {name: value for name, value in vars(default).items() if name in accepted}
-    sizes = {name: size for size, names in _SIZES for name in names.split()} | TOKENS
+    sizes = {name: size for size, names in _SIZES for name in names.split()} | own_sizes | TOKENS
     sizes |= {name: 4 for name in _WINDOWS if values.get(name)}
     if "kv_lora_rank" in values:
         sizes["num_key_value_heads"] = 4
@@ -134,7 +156,7 @@ def _shrunk(default, overrides):
 
     nested = {name: value for name, value in values.items() if isinstance(value, PreTrainedConfig)}
     for name, config in nested.items():
-        arguments[name] = type(config)(**_shrunk(config, overrides.get(name, {})))
+        arguments[name] = type(config)(**_shrunk(config, overrides.get(name, {}), own_sizes))
     return arguments | {name: value for name, value in overrides.items() if name not in nested}
 
 

@@ -6,7 +6,7 @@ A name that is gone raises `IncompatibleVersionError`, so an upgrade can never c
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, GenerationMixin, modeling_utils
+from transformers import GenerationConfig, GenerationMixin, masking_utils, modeling_utils
 from transformers.generation import utils as generation_utils
 
 from sbs_decode.errors import IncompatibleVersionError
@@ -142,6 +142,12 @@ def tests_attention_name(kind: Any) -> bool:
     return False
 
 
+def attention_functions() -> list[Any]:
+    """What the names of the stock attention and its masks stand for now."""
+    masks = _get(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS")
+    return [_get(modeling_utils, "ALL_ATTENTION_FUNCTIONS")["sdpa"], masks["sdpa"], masks["eager"]]
+
+
 def stock_attention(module: nn.Module, name: str) -> Callable[..., Any]:
     if name == "eager":
         return vars(sys.modules[type(module).forward.__module__])["eager_attention_forward"]
@@ -193,8 +199,12 @@ def is_rms_norm(kind: Any) -> bool:
     return is_unpatched and code(kind) in (code(LlamaRMSNorm), code(T5LayerNorm))
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(_get(module, "_forward_hooks") or forward_pre_hooks(module))
+def hooks(modules: Iterable[nn.Module]) -> list[Any]:
+    """The forward hooks on these modules, and those on all modules."""
+    names = ("_forward_hooks", "_forward_pre_hooks")
+    registries = [_get(nn.modules.module, f"_global{name}") for name in names]
+    registries += [_get(module, name) for module in modules for name in names]
+    return [hook for registry in registries for hook in registry.values()]
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _NOT_INPUTS = ("attention_mask", "decoder_attention_mask", "seed")
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "scaling")
 
 
 def input_digests(arguments: dict[str, Any], batch_size: int) -> list[int]:
@@ -25,6 +26,16 @@ def input_digests(arguments: dict[str, Any], batch_size: int) -> list[int]:
         for own, digest in zip(parts, hashes, strict=True):
             own.append(digest)
     return [combine(sorted(own)) for own in parts]
+
+
+def adapter_digest(model: nn.Module) -> int:
+    """Which of PEFT's adapters are in force and how strongly, which no weight shows. It is 0 without any."""
+    states = [
+        repr([getattr(module, name, None) for name in _ADAPTER_STATE]).encode()
+        for module in model.modules()
+        if hasattr(type(module), "adapter_layer_names")
+    ]
+    return combine(states) if states else 0
 
 
 def combine(digests: Iterable[bytes]) -> int:

@@ -10,6 +10,7 @@ from sbs_decode.core.checks import counts_per_input
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.estimators.weights import refuse_own_weights
 from sbs_decode.hf.constraining import Restriction
+from sbs_decode.hf.digests import adapter_digest
 from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.arguments import check_can_run_alone
 from sbs_decode.hf.generate.request import Request
@@ -67,6 +68,10 @@ def extend(
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
     search_settings |= restriction.settings
     longer = run(model, recorded_arguments(model, samples, inputs, generate_kwargs), search, search_settings)
+    # The digests of samples that 0.2.0 saved leave the adapters out.
+    changes = (longer["inputs_digest"].cpu() ^ samples["inputs_digest"].cpu()).tolist()
+    if set(changes) - {0, adapter_digest(model)}:
+        raise ChangedModelError
     if not _starts_alike((longer.draws or longer).to("cpu"), draws.to("cpu"), tolerance):
         raise ChangedModelError
     # A decoder-only model's prompts may be padded differently, and their digest stands for them.
@@ -89,7 +94,7 @@ def _starts_alike(longer: Samples, original: Samples, tolerance: float) -> bool:
     if original.key_ranks is not None:  # a lower `max_draws` may keep fewer
         sizes = sizes.minimum(longer.valid.sum(1))
     longer, original = longer.cut(sizes), original.cut(sizes)
-    exact = {"inputs_digest", "tokens", "lengths", "key_ranks"} & original.keys()
+    exact = {"tokens", "lengths", "key_ranks"} & original.keys()
     return (
         longer.settings | _LIMITS == original.settings | _LIMITS
         and all(torch.equal(longer[name], original[name]) for name in exact)

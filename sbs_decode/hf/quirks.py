@@ -88,13 +88,11 @@ _LLAMA_LAYERS = {f"{name}DecoderLayer": name.lower() for name in ("Llama", "Mist
 
 
 def is_llama_layer(module: Any) -> bool:
-    """Whether a decoder layer, its attention and its MLP run transformers' own code for that family."""
+    """Whether a decoder layer, its attention and its MLP are transformers' classes for that family."""
     if (name := _LLAMA_LAYERS.get(type(module).__name__)) is None:
         return False
-    parts = module, getattr(module, "self_attn", module), getattr(module, "mlp", module)
-    return {type(part).forward.__module__ for part in parts} == {
-        f"transformers.models.{name}.modeling_{name}"
-    }
+    parts = module, module.self_attn, module.mlp
+    return {type(part).__module__ for part in parts} == {f"transformers.models.{name}.modeling_{name}"}
 
 
 def quirks(model: Any) -> Quirks:

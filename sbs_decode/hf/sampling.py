@@ -9,13 +9,15 @@ from torch import Tensor
 
 from sbs_decode.core.checks import check_count, check_k
 from sbs_decode.core.noise import Seed, resolve_seed, root_keys
+from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import References
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.hf.constraining import Restriction
-from sbs_decode.hf.digests import combine, input_digests
+from sbs_decode.hf.digests import adapter_digest, combine, input_digests
 from sbs_decode.hf.engine.checksum import Checksums, weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
 from sbs_decode.hf.engine.model import ModelEngine
+from sbs_decode.hf.foreign import foreign_code
 from sbs_decode.hf.generate.arguments import call_arguments, check_can_run_alone, sample_size
 from sbs_decode.hf.generate.request import Request, with_request
 from sbs_decode.hf.generate.settings import passed, passed_or_default
@@ -93,6 +95,11 @@ def sample(
         tokenizer=arguments.get("tokenizer"),
     )
     check_selection(selection, restriction, strategy)
+    if references is not None and (selection.reads_text or restriction.is_conditional):
+        raise InputError(
+            "`references` correct the estimates of a plain sample, and not under `distinct_by`, `accept` "
+            "or a condition: pass them to `expected_score` alone"
+        )
 
     def search(request: Request, digests: list[int]) -> Samples:
         keys = root_keys(seed, len(digests), repeats, digests)
@@ -119,26 +126,27 @@ def run(
     settings: dict[str, Any],
 ) -> Samples:
     """Prepare the request, give it to `search` with a digest of each input, and wrap the result."""
-    checksums = weight_checksums(model)
+    checksums, foreign = weight_checksums(model), foreign_code(model)
 
     def decode(request: Request) -> Samples:
         digests = input_digests(arguments, len(request.prompts))
         with torch.inference_mode():
-            draw = search(request, digests)
+            draw = search(replace(request, foreign_code=foreign), digests)
         prompts = request.prompts.repeat_interleave(settings["repeats"], 0)
         samples = Samples.from_draw(draw, prompts, request.pad_token_id, settings | request.settings)
         if request.config.forced_eos_token_id is not None:
             samples.truncated = samples.lengths == request.max_new_tokens
         if request.has_default_limit and samples.truncated.any():
             warn_of_default_limit(request.max_new_tokens)
-        return replace(samples, inputs_digest=origin(digests, checksums, samples)).by_key()
+        return replace(samples, inputs_digest=origin(digests, model, checksums, samples)).by_key()
 
-    with borrowed(model, checksums) as decoding_model:
+    with borrowed(model, checksums, in_place=bool(foreign)) as decoding_model:
         return with_request(decoding_model, decode, arguments)
 
 
-def origin(digests: list[int], checksums: Checksums, samples: Samples) -> Tensor:
-    """What `samples.inputs_digest` is for these inputs and weights."""
-    weights = combine(dict.fromkeys(checksums.values()))  # moving a model can untie equal weights
-    origins = torch.tensor([digest ^ weights for digest in digests], device=samples.valid.device)
+def origin(digests: list[int], model: Any, checksums: Checksums, samples: Samples) -> Tensor:
+    """What `samples.inputs_digest` is for these inputs, weights and adapters."""
+    # Moving a model can untie equal weights.
+    state = combine(dict.fromkeys(each.lanes for each in checksums.values())) ^ adapter_digest(model)
+    origins = torch.tensor([digest ^ state for digest in digests], device=samples.valid.device)
     return origins.repeat_interleave(samples.settings["repeats"])

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from sbs_decode.hf.digests import input_digests
 from sbs_decode.hf.engine.checksum import weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
 from sbs_decode.hf.engine.forcing import forced_steps
+from sbs_decode.hf.foreign import foreign_code
 from sbs_decode.hf.generate.caches import is_cache
 from sbs_decode.hf.generate.callbacks import adapt
 from sbs_decode.hf.generate.gradients import gradients_in_generate
@@ -41,6 +43,7 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
 
     # The checksums let the clone use the fast layers of a search, which have no gradient.
     checksums = None if torch.is_grad_enabled() else weight_checksums(model)
+    foreign = foreign_code(model)
 
     def score(request: Request) -> Tensor:
         def is_same_model() -> bool:
@@ -48,9 +51,9 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
                 input_digests(arguments, len(request.prompts)),
                 checksums or weight_checksums(model),
             )
-            return torch.equal(origin(digests, weights, samples), samples["inputs_digest"])
+            return torch.equal(origin(digests, model, weights, samples), samples["inputs_digest"])
 
-        log_probs = _log_probs(restriction.applied_to(request), samples)
+        log_probs = _log_probs(restriction.applied_to(replace(request, foreign_code=foreign)), samples)
         if log_probs.requires_grad and not quirks(model).has_gradient_in_eval:
             log_probs.register_hook(partial(_refuse_gradient, type(model).__name__))
         if reason := uncovered(samples, request.settings | restriction.settings, is_same_model):
@@ -58,7 +61,7 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
         return log_probs
 
     with (
-        borrowed(model, checksums) as clone,
+        borrowed(model, checksums, in_place=bool(foreign)) as clone,
         gradients_in_generate(clone) if torch.is_grad_enabled() else nullcontext(),
     ):
         return with_request(clone, score, arguments)

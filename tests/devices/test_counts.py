@@ -7,7 +7,7 @@ import pytest
 import stand_in
 import torch
 from tiny_commands import tiny_tokenizer
-from tiny_models import random_prompts, tiny_model
+from tiny_models import observe, random_prompts, tiny_model
 from toys import EOS, padded_batch
 from transformers import AutoModelForSeq2SeqLM
 
@@ -35,10 +35,10 @@ def counted(model_type, monkeypatch, dtype=torch.bfloat16):
     with stand_in.running() as machine:
         model.to("acc:0", dtype)
         never = torch.zeros(model.config.vocab_size).index_fill(0, torch.arange(4), -50).to("acc:0", dtype)
-        model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + never)
+        observe(model.get_output_embeddings(), lambda _, __, logits: logits + never)
         for module in (model, *([model.get_encoder()] if model.config.is_encoder_decoder else [])):
-            module.register_forward_pre_hook(lambda *_: setattr(machine, "is_in_model", True))
-            module.register_forward_hook(lambda *_: setattr(machine, "is_in_model", False))
+            observe(module, before=True, hook=lambda *_: setattr(machine, "is_in_model", True))
+            observe(module, lambda *_: setattr(machine, "is_in_model", False))
 
         def mask(*args, original=Queries.shared):  # it is built during the pass, but it is ours
             machine.is_in_model = False

@@ -8,7 +8,7 @@ import torch
 from accelerate import dispatch_model
 from architecture_checks import assert_any_depths_agree, decoder_of
 from tiny_commands import tiny_tokenizer
-from tiny_models import random_prompts, tiny_model
+from tiny_models import observe, random_prompts, tiny_model
 from toys import EOS, drawn, markov_model, padded_batch, random_logits, tiny_llama
 from transformers import AutoModelForSeq2SeqLM
 
@@ -167,14 +167,14 @@ def test_nan_in_one_input_names_it_and_the_step(device):
         is_second = torch.arange(len(logits), device=device) == len(logits) - 1
         return logits.masked_fill(is_second[:, None, None], torch.nan) if len(calls) == 3 else logits
 
-    model.lm_head.register_forward_hook(spoil)
+    observe(model.lm_head, spoil)
     with pytest.raises(UndefinedDistributionError, match=r"input 1 .* step 2.*NaN"):
         sample(model, **padded_batch(model, [[3], [4]]), **SETTINGS | {"k": 1})
 
 
 def test_the_last_learned_position_is_not_passed(device):
     model, looked_up = tiny_model("gpt2", n_positions=8).to(device), []
-    model.transformer.wpe.register_forward_pre_hook(lambda _, inputs: looked_up.append(int(inputs[0].max())))
+    observe(model.transformer.wpe, before=True, hook=lambda _, inputs: looked_up.append(int(inputs[0].max())))
     with pytest.raises(PositionLimitError, match="has 8 positions"):
         sample(model, **padded_batch(model, random_prompts(6)), **SETTINGS)
     assert max(looked_up) == 7

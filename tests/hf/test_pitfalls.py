@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from tiny_models import random_prompts, tiny_model
+from tiny_models import observe, random_prompts, tiny_model
 from torch.profiler import ProfilerActivity, profile
 from toys import EOS, assert_follows, assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
 
@@ -16,7 +16,7 @@ PROMPTS = [[3, 4], [5, 6, 7, 8, 9, 10, 11]]
 
 def constant_model(logits):
     model = tiny_llama(len(logits))
-    model.lm_head.register_forward_hook(lambda _, __, output: torch.tensor(logits).expand_as(output).clone())
+    observe(model.lm_head, lambda _, __, output: torch.tensor(logits).expand_as(output).clone())
     return model
 
 
@@ -156,7 +156,7 @@ def test_a_model_outside_the_attention_interface_holds_a_long_prompt_once():
         cache = next(each for each in kwargs.values() if hasattr(each, "layers"))
         stored.append(getattr(cache.layers[0], "_keys", None))
 
-    model.register_forward_pre_hook(note, with_kwargs=True)
+    observe(model, before=True, hook=note, with_kwargs=True)
     sample(model, torch.tensor(random_prompts(500)), k=8, seed=0, max_new_tokens=3)
     assert (stored[-1].shared.shape[::2], stored[-1].own_length) == ((1, 500), 2)
 
@@ -164,7 +164,7 @@ def test_a_model_outside_the_attention_interface_holds_a_long_prompt_once():
 @pytest.mark.parametrize("window", [None, 1024])
 def test_a_long_prompt_is_run_and_held_once(window):
     model, rows = tiny_model("mistral", sliding_window=window, head_dim=64, num_key_value_heads=4), []
-    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: rows.append(inputs[0].shape))
+    observe(model.model.embed_tokens, lambda _, inputs, __: rows.append(inputs[0].shape))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
         sample(model, torch.tensor(random_prompts(2000)), k=64, seed=0, max_new_tokens=3)
 

@@ -5,6 +5,7 @@ from itertools import groupby
 import pytest
 import torch
 import transformers
+from tiny_models import observe
 from toys import assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
 
 from sbs_decode import Samples, extend, install, rescore, sample
@@ -120,7 +121,7 @@ def test_extend_takes_one_n_per_input(build, has_trace):
 def test_an_n_of_0_runs_no_rows_for_its_input():
     model, inputs = setup(tiny_llama)
     first, rows = sample(model, **inputs, k=4, seed=0), []
-    model.lm_head.register_forward_hook(lambda _, given, logits: rows.append(len(logits)))
+    observe(model.lm_head, lambda _, given, logits: rows.append(len(logits)))
     extend(model, first, **inputs, n=[0, 1])
     assert set(rows[1:]) == {1}
 
@@ -144,3 +145,10 @@ def test_mistakes_are_named():
             call()
     with pytest.raises(ChangedModelError):
         extend(model, keyed, **inputs, n=1, distinct_by=bool, accept=has_a)
+
+
+@pytest.mark.parametrize("selection", [{"distinct_by": "text"}, {"accept": has_a}])
+def test_references_are_refused_where_nothing_would_use_them(selection):
+    model, inputs = setup(tiny_llama)
+    with pytest.raises(InputError, match="`references`"):
+        sample(model, **inputs, k=2, references=["a", "b"], **selection)

@@ -43,7 +43,7 @@ def attend_shared(
     query: Tensor, shared: KeysAndValues, mask: Tensor | None, groups: RowGroups, options: dict[str, Any]
 ) -> Tensor:
     """Attention on each input's keys, under a mask that `pool_mask` has arranged or that broadcasts."""
-    queries = _pool(query.view(len(query), shared.keys.shape[1], -1, query.shape[-1]), groups)
+    queries = _pool(query.reshape(len(query), shared.keys.shape[1], -1, query.shape[-1]), groups)
     mask = None if mask is None else mask.to(query.device, query.dtype)
     if options.get("softcap") is None and options.get("s_aux") is None:
         output = F.scaled_dot_product_attention(queries, *shared, mask, scale=options.get("scaling"))
@@ -61,7 +61,7 @@ def attend_own(
     Scores and their softmax are at least float32, as inside torch's own kernels.
     """
     rows, heads, _, depth = query.shape
-    weights = _weights(own.scores(widen(query).view(rows, key_heads, -1, depth)), mask, query, options)
+    weights = _weights(own.scores(widen(query).reshape(rows, key_heads, -1, depth)), mask, query, options)
     return own.weigh(weights).view(rows, 1, heads, -1).to(query.dtype)
 
 

@@ -21,7 +21,7 @@ _locks: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 @contextmanager
-def borrowed(model: Any, checksums: Checksums | None = None) -> Iterator[Any]:
+def borrowed(model: Any, checksums: Checksums | None = None, in_place: bool = False) -> Iterator[Any]:
     """The model with dropout off. Given the `checksums` of its weights, it is faster but has no gradient.
 
     It is a weight-sharing clone where possible. Whatever a forward pass stores on a module then lands on
@@ -29,7 +29,7 @@ def borrowed(model: Any, checksums: Checksums | None = None) -> Iterator[Any]:
     """
     modules = list(model.modules())
     with ExitStack() as undo:
-        if quirks(model).can_clone and not any(map(_is_wrapped, modules)):
+        if not in_place and quirks(model).can_clone and not any(map(_is_wrapped, modules)):
             model = _clone(modules, checksums)
         else:
             undo.enter_context(_locks.setdefault(model, threading.RLock()))

@@ -46,7 +46,7 @@ def _windows(request: Request, trie: Trie) -> Iterator[Window]:
     model = request.model
     # Sharded processes must all make the same number of passes.
     may_share = _can_teacher_force(request) and not compat.has_own_steps(model) and not is_sharded(model)
-    should_share = may_share and not is_one_pass_cheaper(request, trie)
+    should_share = may_share and not request.foreign_code and not is_one_pass_cheaper(request, trie)
     if should_share and request.model_kwargs["use_cache"] and can_use_tree(prefill := Prefill(request)):
         yield from forced_windows(prefill, trie)
     else:

@@ -39,7 +39,7 @@ class FusedLayer:
             isinstance(layer.self_attn.q_proj.forward, Part)
             and isinstance(layer.mlp.gate_proj.forward, Part)
             and all(type(module).__module__.startswith(("torch.", "transformers.")) for module in inner)
-            and not any(map(compat.has_hooks, inner))
+            and not compat.hooks(inner)
         )
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -57,7 +57,7 @@ class FusedLayer:
         rotated = (rotating * cos).addcmul_(rotating.roll(self._depth // 2, -1), sin)
         queries, keys = rotated.split_with_sizes(sizes, 1)
         layer.store(keys, values)
-        hidden_states = self._out(layer.attend(queries, self._options).view(rows, 1, -1)).add_(hidden_states)
+        hidden_states = self._out(layer.attend(queries, self._options).flatten(2)).add_(hidden_states)
 
         gate, up = self._gate_up(self._second_norm(hidden_states)).chunk(2, -1)
         return self._down(self._activation(gate).mul_(up)).add_(hidden_states)

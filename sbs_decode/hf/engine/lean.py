@@ -14,11 +14,9 @@ from sbs_decode.hf.quirks import is_llama_layer
 
 
 def make_lean(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
-    # PEFT can take a merged adapter out of the weights in the middle of a forward pass.
-    has_fixed_weights = not any(vars(module).get("merged_adapters") for module in clones)
-    for layer, forward in fast_forwards(clones, checksums if has_fixed_weights else None).items():
-        vars(clones[layer])["forward"] = forward
-    if not has_fixed_weights or not all(weight.is_cpu for weight in checksums):
+    for clone, forward in fast_forwards(clones, checksums).items():
+        vars(clone)["forward"] = forward
+    if not all(weight.is_cpu for weight in checksums):
         return
     for module, clone in clones.items():
         vars(clone).update(compat.children(clone))  # torch finds them only after the usual lookup has failed

@@ -1,15 +1,16 @@
 """Linear layers through oneDNN, which on a CPU is up to four times as fast as the default on few rows."""
 
+import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
 from sbs_decode.hf import compat
-from sbs_decode.hf.engine.checksum import Checksums, weight_checksums
+from sbs_decode.hf.engine.checksum import Checksum, Checksums, weight_checksums
 
 # Below this many weights, oneDNN's cost per call outweighs its speed.
 _MIN_WEIGHTS = 2**16
@@ -28,36 +29,44 @@ _split_contiguous: Any = torch.split_with_sizes_copy  # its type stub has it ret
 
 class _Packed(NamedTuple):
     weight: Tensor
-    checksum: bytes
+    checksums: list[Checksum]
 
 
-_packed: WeakKeyDictionary[nn.Module, _Packed] = WeakKeyDictionary()
+_packed: weakref.WeakKeyDictionary[nn.Module, _Packed] = weakref.WeakKeyDictionary()
 
 
 def pack_weights(model: nn.Module) -> None:
     """Keep a copy of each suitable layer's weight in oneDNN's own layout."""
     checksums = weight_checksums(model)
-    for layers in _sharing_inputs(model.modules()):
+    for layers in _packable(model.modules()):
         _pack(layers, checksums)
 
 
-def fast_forwards(modules: Iterable[nn.Module], checksums: Checksums | None) -> dict[nn.Module, Any]:
-    """A `forward` without gradient for each suitable layer. Given `checksums`, it may use packed weights."""
-    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    for layers in _sharing_inputs(modules):
-        may_change_input = len(layers) > 1 and any(map(compat.has_hooks, layers))
-        if checksums is None or layers[0] not in _packed or may_change_input:
-            forwards |= {layer: Product(_matrix(layer), [layer]).forward for layer in layers}
-        elif len(layers) == 1:
-            forwards[layers[0]] = Product(_pack(layers, checksums), layers).forward
-        else:
-            joined = Product(_pack(layers, checksums), layers)
-            forwards |= {layer: Part(joined, index) for index, layer in enumerate(layers)}
+def fast_forwards(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> dict[nn.Module, Any]:
+    """A `forward` without gradient for the clone of each suitable layer."""
+    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {
+        clones[layer]: partial(_unpacked, compat.onednn_linear()[1], weakref.proxy(clones[layer]))
+        for layer in filter(_suits, clones)
+    }
+    for layers in _packable(clones):
+        if layers[0] in _packed:
+            product = Product(_pack(layers, checksums), layers)
+            parts = [Part(product, index) for index in range(len(layers))]
+            own: list[Any] = parts if len(layers) > 1 else [product.forward]
+            forwards.update(zip(map(clones.__getitem__, layers), own, strict=True))
     return forwards
 
 
+def _unpacked(multiply: Any, layer: Any, input: Tensor) -> Tensor:
+    """It reads the weight at each call, since an adapter may put another in its place for one pass."""
+    weight = _matrix(layer)
+    if type(input) is not Tensor or input.dtype != weight.dtype or not input.numel():
+        return layer.__class__.forward(layer, input)
+    return multiply(input, weight, layer.bias, "none", [], "")
+
+
 class Product:
-    """Multiplies by a weight that stacks those of `layers`."""
+    """Multiplies by a packed weight that stacks those of `layers`."""
 
     def __init__(self, weight: Tensor, layers: list[Any]) -> None:
         self.weight, self._layers, self._multiply = weight, layers, compat.onednn_linear()[1]
@@ -97,6 +106,9 @@ class Part(NamedTuple):
 def _suits(module: Any) -> bool:
     return (
         type(module) in (nn.Linear, Conv1D)
+        and _HAS_ONEDNN
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
         and type(weight := module.weight) is nn.Parameter
         and weight.is_cpu
         and weight.dtype in _DTYPES
@@ -107,15 +119,19 @@ def _suits(module: Any) -> bool:
 
 def _matrix(layer: Any) -> Tensor:
     """`[outputs, inputs]`"""
-    return layer.weight.data.T if type(layer) is Conv1D else layer.weight.data
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def _sharing_inputs(modules: Iterable[nn.Module]) -> list[list[Any]]:
-    """The suitable layers, with those that read the same input together."""
-    if not _HAS_ONEDNN or not torch.backends.mkldnn.enabled or torch.is_autocast_enabled("cpu"):
-        return []
+def _packable(modules: Iterable[nn.Module]) -> list[list[Any]]:
+    """The layers whose weights can be copied, with those that read the same input together.
+
+    A wrapper from another library, such as an adapter, may change its layers' weights during a pass.
+    """
     modules = list(modules)
-    alone, joined = dict.fromkeys(filter(_suits, modules)), []
+    wrappers = (each for each in modules if not type(each).__module__.startswith(("torch.", "transformers.")))
+    wrapped = {weight for each in wrappers for layer in each.children() for weight in layer.parameters(False)}
+    alone = dict.fromkeys(each for each in modules if _suits(each) and each.weight not in wrapped)
+    joined = []
     for module in modules:
         children = compat.children(module)
         for names in (_SELF_ATTENTION, *_GATED) if vars(module).get("is_causal") else _GATED:
@@ -129,9 +145,9 @@ def _sharing_inputs(modules: Iterable[nn.Module]) -> list[list[Any]]:
 
 
 def _pack(layers: list[Any], checksums: Checksums) -> Tensor:
-    first, checksum = layers[0], b"".join(checksums[layer.weight] for layer in layers)
-    if first not in _packed or _packed[first].checksum != checksum:
+    first, own = layers[0], [checksums[layer.weight] for layer in layers]
+    if first not in _packed or _packed[first].checksums != own:
         pack, _ = compat.onednn_linear()
-        weight = torch.cat([*map(_matrix, layers)]) if len(layers) > 1 else _matrix(first).contiguous()
-        _packed[first] = _Packed(pack(weight, _TYPICAL_ROWS), checksum)
+        weight = torch.cat([_matrix(layer).detach() for layer in layers])
+        _packed[first] = _Packed(pack(weight, _TYPICAL_ROWS), own)
     return _packed[first].weight

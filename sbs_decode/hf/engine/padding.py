@@ -20,10 +20,17 @@ def is_misled_by_padding(request: Request) -> bool:
         return False
     # PEFT's virtual tokens go in front of the padding.
     has_virtual_tokens = "prepare_inputs_for_generation" in vars(request.model)
-    if has_virtual_tokens or rescales_positions(request):
+    if has_virtual_tokens or rescales_positions(request) or _passes_a_chunk(request):
         return True
     ignores_padding = quirks(request.model).ignores_padding
     return "position_ids" not in request.model_kwargs if ignores_padding is None else not ignores_padding
+
+
+def _passes_a_chunk(request: Request) -> bool:
+    """Llama 4 scales its queries by the cache's length, padding included, from its first chunk's end on."""
+    config = request.model.config.get_text_config(decoder=True)
+    sizes = filter(None, (getattr(config, name, None) for name in ("attention_chunk_size", "floor_scale")))
+    return any(request.prompt_length + request.max_new_tokens >= size for size in sizes)
 
 
 def rescales_positions(request: Request) -> bool:

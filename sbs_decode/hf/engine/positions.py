@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sbs_decode.hf import compat
 from sbs_decode.hf.quirks import quirks
 
 
@@ -19,7 +18,7 @@ def position_embedding(model: Any) -> nn.Module | None:
     found = [
         module for name, module in model.get_decoder().named_modules() if name.endswith("embed_positions")
     ]
-    return found[0] if len(found) == 1 and not compat.has_hooks(found[0]) else None
+    return found[0] if len(found) == 1 else None
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class Prefill:
         request.adapters.follow(torch.arange(self.batch_size))
         before = stored_on_modules(self.model)
         probe = _Probe(self.model, self.router)
-        with probe.watching(kwargs):
+        with probe.watching(kwargs, may_route=not request.foreign_code):
             outputs = compat.prefill(self.model, request.prompts, request.config, kwargs)
 
         self.logits = outputs.logits[:, -1].contiguous()
@@ -111,10 +111,10 @@ class _Probe:
         self.is_plain = True
 
     @contextmanager
-    def watching(self, kwargs: dict[str, Any]) -> Iterator[None]:
+    def watching(self, kwargs: dict[str, Any], may_route: bool) -> Iterator[None]:
         parts = [part for value in kwargs.values() for part in cache_parts(value)]
         with ExitStack() as stack:
-            if parts and self.router.modules:
+            if parts and self.router.modules and may_route:
                 stack.enter_context(self.router(self._see))
                 for part in parts:
                     vars(part)["update"] = partial(self._update, part)

@@ -54,6 +54,8 @@ class Request:
     settings: dict[str, Any]
     """The generation settings in force."""
     has_default_limit: bool
+    foreign_code: str | None = None
+    """The name of a hook or patch, which makes the model run as it would in `generate`."""
 
     @property
     def max_new_tokens(self) -> int:

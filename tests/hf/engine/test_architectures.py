@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from tiny_media_models import UNUSED_TOKENS, captioner
-from tiny_models import VOCAB_SIZE, random_prompts, tiny_model
+from tiny_models import VOCAB_SIZE, observe, random_prompts, tiny_model
 from toys import assert_rescores, drawn, padded_batch
 from transformers import AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 
@@ -90,9 +90,9 @@ def test_padded_batches_rescore(feature, prepare):
 def test_wide_layers_take_the_fast_path():
     model, classes = tiny_model("qwen3", **WIDE), set()
     layer = model.model.layers[0].mlp.up_proj
-    layer.register_forward_hook(lambda module, *_: classes.add(type(module.forward.__self__)))
+    observe(layer, lambda module, *_: classes.add(module.forward.func))
     sample(model, torch.tensor([[3, 4]]), k=2, max_new_tokens=2)
-    assert classes == {linear.Product}
+    assert classes == {linear._unpacked}
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bamba", "zamba2", "xlm", "t5", "marian", "fsmt"])

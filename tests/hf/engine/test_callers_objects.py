@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from accelerate.utils import convert_outputs_to_fp32
-from tiny_models import random_prompts, tiny_model
+from tiny_models import observe, random_prompts, tiny_model
 from toys import assert_rescores, padded_batch, tiny_llama, tiny_t5
 
 from sbs_decode import extend, optimize, sample
@@ -105,7 +105,7 @@ def test_a_callers_cache_is_read_and_stays_usable(model_type, length):
     cache = transformers.DynamicCache(config=model.config)
     model(torch.tensor(prompts)[:, :-2], past_key_values=cache)  # with gradients on
     seen = []
-    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].shape[1]))
+    observe(model.get_input_embeddings(), lambda _, ids, __: seen.append(ids[0].shape[1]))
     for _ in range(2):
         samples = sample(model, **padded_batch(model, prompts), past_key_values=cache, **SETTINGS)
     assert max(seen) == 2
@@ -145,7 +145,7 @@ def test_two_threads_share_a_model(model_type):
     def draw(prompt):
         return sample(model, torch.tensor([prompt]), **SETTINGS, eos_token_id=None)
 
-    hook = model.model.layers[0].register_forward_hook(wait_for_the_other)
+    hook = observe(model.model.layers[0], wait_for_the_other)
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(draw, PROMPTS))
     hook.remove()

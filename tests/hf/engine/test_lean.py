@@ -116,23 +116,6 @@ def test_a_fused_layer_scores_as_the_stock_one(model_type, options, lengths, fus
 
 
 @needs_onednn
-@pytest.mark.parametrize("change", ["hook", "hook in place", "own code"])
-def test_a_layer_that_the_caller_has_changed_is_not_fused(change, fused_steps):
-    model, prompts = optimize(tiny_model("llama")), random_prompts(3)
-    for layer in model.model.layers:
-        if change == "hook":
-            layer.self_attn.k_proj.register_forward_hook(lambda _, __, keys: 2 * keys)
-        elif change == "hook in place":
-            layer.self_attn.v_proj.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))
-        else:
-            layer.mlp.__class__ = type("LlamaMLP", (type(layer.mlp),), {"forward": lambda _, states: states})
-    assert_rescores(
-        model, prompts, sample(model, torch.tensor(prompts), k=3, max_new_tokens=4), tolerance=1e-3
-    )
-    assert not fused_steps
-
-
-@needs_onednn
 def test_adapters_by_input_reach_layers_whose_other_projections_are_joined(fused_steps):
     base, prompts = tiny_model("llama"), random_prompts(3, 3)
     config = peft.LoraConfig(r=2, target_modules=["o_proj"], init_lora_weights=False, task_type="CAUSAL_LM")

@@ -3,6 +3,7 @@ import copy
 import peft
 import pytest
 import torch
+from tiny_models import observe
 from toys import assert_rescores, drawn, padded_batch, tiny_llama
 
 from sbs_decode import optimize, sample
@@ -13,7 +14,7 @@ PROMPTS = [[2, 3], [4, 5, 6, 7]]
 
 @pytest.fixture
 def model():
-    return tiny_llama(300, hidden_size=256, intermediate_size=256, initializer_range=0.05, mlp_bias=True)
+    return tiny_llama(600, hidden_size=256, intermediate_size=256, initializer_range=0.05, mlp_bias=True)
 
 
 def run(model):
@@ -32,7 +33,7 @@ def test_all_linear_paths_draw_the_same_sample(model):
 def test_searches_multiply_by_packed_weights_and_pack_only_what_changed(model, dtype):
     model, used = model.to(dtype), []
     for layer in (model.lm_head, model.model.layers[0].mlp.down_proj):
-        layer.register_forward_hook(lambda module, *_: used.append(module.forward.__self__.weight))
+        observe(layer, lambda module, *_: used.append(getattr(module.forward, "__self__", module).weight))
 
     def weights():
         run(model)
@@ -62,17 +63,39 @@ def swap_columns_unseen(model):
     weight[:] = weight.roll(128, 1)
 
 
+def swap_distant_rows_unseen(model):
+    weight = model.lm_head.weight.data
+    weight[[3, 512]] = weight[[512, 3]]
+
+
 def load_other_weights(model):
     model.load_state_dict({name: 1.5 * value for name, value in model.state_dict().items()}, assign=True)
 
 
 @pytest.mark.parametrize(
-    "change", [train, reverse_rows_unseen, swap_columns_unseen, load_other_weights, torch.nn.Module.double]
+    "change",
+    [
+        train,
+        reverse_rows_unseen,
+        swap_columns_unseen,
+        swap_distant_rows_unseen,
+        load_other_weights,
+        torch.nn.Module.double,
+    ],
 )
 def test_changed_weights_are_never_stale(model, change):
     run(optimize(model))
     change(model)
     assert_rescores(model, PROMPTS, run(model))
+
+
+@pytest.mark.parametrize("length", [3, 64])
+def test_heads_that_are_not_grouped(length):
+    model = optimize(tiny_llama(300, hidden_size=256, intermediate_size=256, num_key_value_heads=4))
+    prompts = [[*range(2, 2 + length)]]
+    assert_rescores(
+        model, prompts, sample(model, torch.tensor(prompts), k=2, max_new_tokens=4), tolerance=1e-2
+    )
 
 
 def test_an_optimized_model_can_be_copied_and_saved(model, tmp_path):

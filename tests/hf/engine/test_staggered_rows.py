@@ -10,7 +10,7 @@ from architecture_checks import staggering
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_commands import tiny_tokenizer
-from tiny_models import random_prompts, tiny_model
+from tiny_models import observe, random_prompts, tiny_model
 from toys import (
     assert_follows,
     drawn,
@@ -111,7 +111,7 @@ def test_a_model_that_turns_out_to_read_the_length_runs_one_depth_at_a_time(pass
             if hasattr(value, "get_seq_length"):
                 value.get_seq_length()
 
-    model.model.register_forward_pre_hook(ask, with_kwargs=True)
+    observe(model.model, before=True, hook=ask, with_kwargs=True)
     assert_as_in_step(model, PROMPTS, k=20, seed=0, temperature=0.3, max_new_tokens=8)
     assert passes
     assert not any(each.any() for each in passes)
@@ -167,13 +167,13 @@ def test_an_undefined_step_names_its_own_prefix(passes):
         "max_new_tokens": 9,
     }
     last = {}
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: last.update(tokens=ids[0][:, -1]))
+    observe(model.model.embed_tokens, before=True, hook=lambda _, ids: last.update(tokens=ids[0][:, -1]))
 
     def spoil(_, __, logits):
         if len(passes) > 3:
             logits[last["tokens"] == 5] = math.nan
 
-    model.lm_head.register_forward_hook(spoil)
+    observe(model.lm_head, spoil)
     with pytest.raises(UndefinedDistributionError, match=r"after tokens \[.*5\]") as error:
         sample(model, **arguments)
     prefix = tuple(json.loads(re.search(r"\[.*\]", str(error.value))[0]))
@@ -189,17 +189,9 @@ def test_it_runs_when_torch_is_asked_for_deterministic_algorithms(passes):
         torch.use_deterministic_algorithms(False)
 
 
-def test_a_hook_on_the_positions_sees_every_row(passes):
-    model = tiny_model("marian", AutoModelForSeq2SeqLM)
-    model.get_decoder().embed_positions.register_forward_hook(lambda _, __, positions: 0 * positions)
-    assert_as_in_step(model, random_prompts(2, 5), k=6, seed=0, max_new_tokens=6)
-
-
 def test_a_suppressed_token_may_have_any_logit():
     model = tiny_llama(12)
-    model.lm_head.register_forward_hook(
-        lambda _, __, logits: logits.index_fill(-1, torch.tensor(5), math.nan)
-    )
+    observe(model.lm_head, lambda _, __, logits: logits.index_fill(-1, torch.tensor(5), math.nan))
     assert_as_in_step(model, PROMPTS, k=5, seed=0, max_new_tokens=5, suppress_tokens=[5])
 
 

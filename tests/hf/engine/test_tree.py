@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import random_prompts, tiny_model
+from tiny_models import observe, random_prompts, tiny_model
 from toys import assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
 from transformers import AutoModelForSeq2SeqLM, DynamicCache
 
@@ -56,7 +56,7 @@ def test_each_decoder_scores_prefixes_of_any_lengths(model_type, options, decode
 @CACHES
 def test_one_pass_serves_all_depths_and_nothing_runs_twice(build, cache):
     model, rows = build(9), []
-    model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    observe(model.lm_head, lambda _, __, logits: rows.append(len(logits)))
 
     def expand(engine):
         engine.logits_after([(0, (3,))])

@@ -6,7 +6,7 @@ import torch
 from architecture_checks import assert_rescore_and_gradient, plain_text_total
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import tiny_model
+from tiny_models import observe, tiny_model
 from toys import drawn, padded_batch, tiny_llama, tiny_t5
 
 from sbs_decode import rescore, sample
@@ -22,7 +22,7 @@ def pass_cost(tokens):
 def passes_of(model, samples, **inputs):
     """The rows and tokens of each pass."""
     shapes = []
-    with model.get_output_embeddings().register_forward_hook(lambda *call: shapes.append(call[2].shape[:2])):
+    with observe(model.get_output_embeddings(), lambda *call: shapes.append(call[2].shape[:2])):
         log_probs = rescore(model, samples, **inputs)
     torch.testing.assert_close(log_probs, samples.log_probs.nan_to_num(neginf=0), rtol=0, atol=1e-4)
     return shapes
