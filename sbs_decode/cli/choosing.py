@@ -1,30 +1,14 @@
 """The options of `sample` that say which outputs count as distinct, and which as valid."""
 
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import Namespace
 from typing import Any
 
-from sbs_decode.cli import options
 from sbs_decode.cli.records import Record
 from sbs_decode.errors import GrammarError, InputError
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.jobs.identity import digest
 
 _MAX_SCHEMA_BYTES = 10_000_000
-
-
-def add_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("distinct and valid outputs")
-    add, add_grammar = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    add("--distinct", choices=["text", "tokens"], default="text", help="what must differ (default: text)")
-    add("--max-draws", type=options.count, metavar="N", help="to find k texts (default: 16 k, at least 128)")
-    add_grammar("--json-schema", metavar="FILE", help="give only JSON that fits the schema in FILE")
-    add_grammar("--regex", type=options.text, metavar="PATTERN", help="give only texts that match as a whole")
-    add(
-        "--conditional",
-        action=BooleanOptionalAction,
-        help="sample exactly from the valid outputs (the default), or just mask each step",
-    )
-    add("--max-expansions", type=options.count, metavar="N", help="of that search (default: 2000 + 100 k)")
 
 
 def arguments(args: Namespace) -> dict[str, Any]:

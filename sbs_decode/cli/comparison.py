@@ -1,14 +1,18 @@
-"""The record of `sbs-decode compare`."""
+"""`sbs-decode compare`: the difference between two systems, from what `evaluate` wrote for each."""
 
 from __future__ import annotations
 
 import math
+import sys
+from argparse import Namespace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sbs_decode.cli import options
 from sbs_decode.cli.records import METRICS, Record, finite
+from sbs_decode.cli.tables import comparison_table
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.comparison import difference_interval, paired_bootstrap
 from sbs_decode.estimators.intervals import Range
@@ -16,6 +20,12 @@ from sbs_decode.jobs import journal
 from sbs_decode.text.files import file_name, read_lines
 
 _OF_EACH_RUN = ("model", "settings", "truncated_mass")
+
+
+def run(args: Namespace) -> None:
+    record = compare(Run.read(args.first, args.encoding), Run.read(args.second, args.encoding))
+    render = comparison_table if options.output_format(args) == "table" else journal.dump
+    sys.stdout.write(render(record))
 
 
 class Run(NamedTuple):

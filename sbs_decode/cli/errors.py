@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import sys
-from typing import NoReturn
+from importlib import import_module
 
 from sbs_decode.cli.signals import stopping_on_signals
 from sbs_decode.errors import SbsDecodeError
@@ -15,19 +15,14 @@ _SIGNALLED = 128  # plus the signal's number, as a shell reports it
 _PIPE_CLOSED = 141
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"sbs-decode: error: {message} (see {self.prog} --help)\n")
-
-
 def run_guarded(args: argparse.Namespace) -> int:
     """Run a subcommand and return the exit status. Only a fault of the program leaves a traceback."""
     try:
         with stopping_on_signals(), naming_extras():
-            args.run(args)
+            import_module(f"sbs_decode.cli.{args.module}").run(args)
         sys.stdout.flush()
     except KeyboardInterrupt as stop:
-        return _SIGNALLED + getattr(stop, "signal_number", signal.SIGINT)
+        return _SIGNALLED + (stop.args or [signal.SIGINT])[0]
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
         return _PIPE_CLOSED

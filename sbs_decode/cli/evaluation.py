@@ -1,15 +1,15 @@
-"""The records of `sbs-decode evaluate`."""
+"""`sbs-decode evaluate`: a model's expected BLEU, chrF and entropy on a test set."""
 
 from argparse import Namespace
 from statistics import fmean
 
-from sbs_decode.cli import estimates, options
+from sbs_decode.cli import estimates, options, pipeline
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.job import Job
 from sbs_decode.cli.records import METRICS, Record
 from sbs_decode.cli.tables import ESTIMATES_HEADER, estimates_row
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.metrics import composed, expected_score, sentence_scores
+from sbs_decode.estimators.metrics import expected_score, sentence_scores
 from sbs_decode.jobs.identity import digest
 from sbs_decode.samples import Samples
 from sbs_decode.text.files import file_name, read_aligned
@@ -19,15 +19,16 @@ from sbs_decode.text.parallel import choose_tokenizer, references_by_line
 _MASSES = ("covered_mass", "truncated_mass")
 
 
+def run(args: Namespace) -> None:
+    pipeline.run(args, Evaluation)
+
+
 class Evaluation(Job):
     label = "Evaluating"
 
     def __init__(self, args: Namespace) -> None:
         sources, *files = read_aligned([args.source, *args.references], args.encoding)
-        self.inputs = [
-            each._replace(content=composed(each.content)) if isinstance(each.content, str) else each
-            for each in parse_inputs(sources, args.source, args.field)
-        ]
+        self.inputs = parse_inputs(sources, args.source, args.field)
         references = [
             _references(*each, args.reference_field) for each in zip(files, args.references, strict=True)
         ]
@@ -87,5 +88,5 @@ def _references(lines: list[str], path: str, field: str | None) -> list[str]:
     for number, (content, *_) in enumerate(parse_inputs(lines, path, field, "reference_field"), 1):
         if not isinstance(content, str):
             raise InputError(f"line {number} of {file_name(path)} holds messages, and a reference is a text")
-        texts.append(composed(content))
+        texts.append(content)
     return texts

@@ -1,19 +1,13 @@
 """What a command gives to the pipeline."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.records import Record
+from sbs_decode.samples import Samples
 from sbs_decode.text.inputs import Input
-
-if TYPE_CHECKING:
-    from sbs_decode.samples import Samples
-    from sbs_decode.text.model import TextModel
+from sbs_decode.text.model import TextModel
 
 
 class Job(ABC):
@@ -25,8 +19,6 @@ class Job(ABC):
     references: Sequence[Sequence[str]] = ()
     settings: Record
     """The command's own options that shape its records. A run resumes only with the same ones."""
-    arguments: Mapping[str, Any] = MappingProxyType({})
-    """Further arguments of `TextModel.sample`."""
     format: Format | None
     """None for JSON Lines."""
     blank: Record | None = None
@@ -36,16 +28,17 @@ class Job(ABC):
     def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
         """For each input of a batch, the fields of its record. `texts` are `samples.texts`."""
 
+    @abstractmethod
     def arguments_for(self, lines: list[int]) -> Record:
-        """Further arguments of `sample` that depend on the batch."""
-        return {}
+        """Further arguments of `sample` for these lines."""
 
     def check(self, model: TextModel) -> None:  # noqa: B027
         """Refuse options that do not suit the model."""
 
-    def collect(self, record: Record) -> None:  # noqa: B027
+    @abstractmethod
+    def collect(self, record: Record) -> None:
         """Take note of a record for the summary, whichever process or earlier start wrote it."""
 
+    @abstractmethod
     def summary(self) -> Record | None:
         """The fields of a last record, about all lines."""
-        return None

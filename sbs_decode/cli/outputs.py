@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from tqdm import tqdm
+
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.records import Record, identity
 from sbs_decode.cli.signals import uninterrupted
@@ -91,8 +93,7 @@ class _Stream(Output):
 
     def _write(self, record: Record | None) -> None:
         if record:
-            with naming_file("standard output"):
-                # Through `print`, the text lands above the progress bar.
+            with naming_file("standard output"), tqdm.external_write_mode():
                 print(self._header + self._format.render(record), end="", flush=True)
             self._header = ""
 

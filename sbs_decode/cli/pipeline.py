@@ -8,12 +8,9 @@ from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
-from transformers.utils import logging
-
 from sbs_decode.cli import options
 from sbs_decode.cli.job import Job
 from sbs_decode.cli.outputs import JSON_LINES, Output, open_output
-from sbs_decode.cli.progress import progress_bar
 from sbs_decode.cli.records import Record, identity, with_carried_fields
 from sbs_decode.cli.signals import uninterrupted
 from sbs_decode.errors import InputError
@@ -21,6 +18,7 @@ from sbs_decode.jobs.identity import digest, versions
 from sbs_decode.jobs.journal import FORMAT_VERSION
 from sbs_decode.jobs.memory import Halving, free_memory, inputs_that_fit
 from sbs_decode.jobs.processes import Processes, joined_processes
+from sbs_decode.jobs.progress import progress_bar
 from sbs_decode.samples import Samples
 from sbs_decode.text.loading import model_revision
 from sbs_decode.text.model import TextModel, batches
@@ -59,7 +57,7 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
     settings |= options.sampling_settings(args)
     origin = _origin(args, job, model, prompts, settings | configured)
     processes.check_same(identity(origin))
-    arguments = {"tokenizer": model.tokenizer, **settings, **job.arguments}
+    arguments = {"tokenizer": model.tokenizer, **settings}
 
     def record(line: int, fields: Record) -> Record:
         content, carried, _ = job.inputs[line - 1]
@@ -94,6 +92,7 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
 
         if isinstance(model, ServedModel):
             missing = [prompt for prompt in prompts if prompt.line not in done]
+            arguments |= job.arguments_for([prompt.line for prompt in missing])
             model.sample_each(
                 missing, lambda prompt, samples: store(describe([prompt], samples)), **arguments
             )
@@ -111,12 +110,10 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
 
 
 def _load_model(args: Namespace, processes: Processes) -> TextModel:
-    logging.disable_progress_bar()
     if args.server is not None:
         return ServedModel.connect(args.server, args.model, args.checkpoint, args.batch_size)
     device = processes.device(args.device)
-    with processes.one_per_machine_first():
-        return TextModel.load(args.model, device, args.dtype, args.source_lang, args.target_lang)
+    return TextModel.load(args.model, device, args.dtype, args.source_lang, args.target_lang)
 
 
 def _origin(

@@ -1,48 +1,27 @@
 """`sbs-decode sample`: k distinct outputs for each line of text."""
 
-from __future__ import annotations
-
 import os
 import sys
 from argparse import Namespace
 from collections import defaultdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
-from sbs_decode.cli import choosing, options
+from sbs_decode.cli import choosing, options, pipeline
 from sbs_decode.cli.formats import Format, mbr_line, nbest_lines
 from sbs_decode.cli.job import Job
 from sbs_decode.cli.records import Record, finite
 from sbs_decode.cli.tables import samples_table
 from sbs_decode.errors import InputError
+from sbs_decode.estimators.mbr import minimum_bayes_risk
+from sbs_decode.samples import Samples
 from sbs_decode.text.files import STDIN, read_lines
 from sbs_decode.text.inputs import Input, parse_inputs
+from sbs_decode.text.model import TextModel
 
-if TYPE_CHECKING:
-    from sbs_decode.samples import Samples
-    from sbs_decode.text.model import TextModel
-
-
-def add_parsers(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "sample",
-        usage="%(prog)s MODEL [TEXT ...] [options]",
-        help="draw k distinct outputs for each line of text",
-        description="Draw k distinct outputs for each input, as an exact sample without replacement.",
-    )
-    options.add_model_options(parser)
-    texts = parser.add_argument("texts", nargs="+", type=options.text, metavar="TEXT", help="the inputs")
-    texts.required = False  # nargs="*" would refuse options between MODEL and TEXT
-    parser.add_argument("-f", "--file", help="read one input per line (default: standard input)")
-    options.add_file_options(parser, formats=["table", "jsonl", "mbr", "nbest"])
-    options.add_sampling_options(parser)
-    choosing.add_options(parser)
-    parser.set_defaults(run=run)
+_ROW_FIELDS = ("text", "log_prob", "log_mass", "weight", "truncated", "gumbel", "tokens")
 
 
 def run(args: Namespace) -> None:
-    from sbs_decode.cli import pipeline
-
     pipeline.run(args, Sampling)
 
 
@@ -51,14 +30,14 @@ class Sampling(Job):
 
     def __init__(self, args: Namespace) -> None:
         self._names_languages = bool(args.source_lang or args.target_lang)
-        self.arguments = choosing.arguments(args)
+        self._arguments = choosing.arguments(args)
         self.inputs = _read_inputs(args)
         self.format = {
             "table": Format(partial(samples_table, for_file=args.output is not None)),
             "mbr": Format(mbr_line, is_numbered=False),
             "nbest": Format(nbest_lines),
         }.get(options.output_format(args))
-        self.settings = choosing.settings(args, self.arguments)
+        self.settings = choosing.settings(args, self._arguments)
         self._format_name = args.format
         self._noted: defaultdict[str, list[int]] = defaultdict(list)
         self.blank = {"samples": [], "threshold": None, "log_unsampled_mass": None, "capped": False}
@@ -72,9 +51,10 @@ class Sampling(Job):
                 "if it takes an instruction, give that with --prefix"
             )
 
-    def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
-        from sbs_decode.estimators.mbr import minimum_bayes_risk
+    def arguments_for(self, lines: list[int]) -> Record:
+        return self._arguments
 
+    def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
         records = _sample_fields(samples, texts)
         if "mbr" in self.settings:
             for record, decision in zip(records, minimum_bayes_risk(samples, texts), strict=True):
@@ -115,33 +95,18 @@ def _read_inputs(args: Namespace) -> list[Input]:
 
 
 def _sample_fields(samples: Samples, texts: list[list[str]]) -> list[Record]:
-    names = ("tokens", "lengths", "log_probs", "gumbels", "truncated")
-    tokens, lengths, log_probs, gumbels, truncated = (samples[name].tolist() for name in names)
-    thresholds, unsampled = (
-        (samples.draws or samples)[name].tolist() for name in ("threshold", "log_unsampled_mass")
-    )
-    weights, counts = samples.weights().tolist(), samples.valid.sum(1).tolist()
-    log_masses, capped = samples.log_masses.tolist(), samples.capped.tolist()
-    records = [
-        {
-            "samples": [
-                {
-                    "text": text,
-                    "log_prob": log_probs[i][j],
-                    "log_mass": log_masses[i][j],
-                    "weight": weights[i][j],
-                    "truncated": truncated[i][j],
-                    "gumbel": gumbels[i][j],
-                    "tokens": tokens[i][j][: lengths[i][j]],
-                }
-                for j, text in enumerate(texts[i][: counts[i]])
-            ],
-            "threshold": finite(thresholds[i]),
-            "log_unsampled_mass": finite(unsampled[i]),
-            "capped": capped[i],
-        }
-        for i in range(len(texts))
+    draws = samples.draws or samples
+    records: list[Record] = [
+        {"samples": []}
+        | {name: finite(float(draws[name][index])) for name in ("threshold", "log_unsampled_mass")}
+        | {"capped": capped}
+        for index, capped in enumerate(samples.capped.tolist())
     ]
+    log_masses = samples.log_masses.tolist()
+    for row in samples.records():
+        index, place = row["input"], row["row"]
+        row.update(text=texts[index][place], log_mass=log_masses[index][place])
+        records[index]["samples"].append({name: row[name] for name in _ROW_FIELDS})
     if (acceptance := samples.acceptance) is not None:
         for record, value in zip(records, acceptance.value.tolist(), strict=True):
             record["acceptance"] = value

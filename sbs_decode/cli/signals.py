@@ -11,12 +11,8 @@ from typing import Any
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-class Stopped(KeyboardInterrupt):
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
-
-
 def stopping_on_signals() -> AbstractContextManager[None]:
+    """Each raises a `KeyboardInterrupt` with its number."""
     last = -math.inf
 
     def stop(number: int, frame: Any) -> None:
@@ -24,7 +20,7 @@ def stopping_on_signals() -> AbstractContextManager[None]:
         # A closing terminal or a launcher sends its signal twice, and the second must not cut the unwinding.
         if time.monotonic() - last > 1:
             last = time.monotonic()
-            raise Stopped(number)
+            raise KeyboardInterrupt(number)
 
     return _handling(stop)
 

@@ -4,6 +4,10 @@ import io
 import re
 from decimal import Decimal
 
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
 from sbs_decode.cli.records import Record
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -14,10 +18,6 @@ ESTIMATES_HEADER = _ROW.format("line", *_METRICS.values(), "covered", "cut off")
 
 
 def samples_table(record: Record, for_file: bool = False) -> str:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
     if not (samples := record["samples"]):
         return ""
     settings, log_left = record["settings"], record["log_unsampled_mass"]

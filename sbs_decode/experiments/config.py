@@ -5,14 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from sbs_decode.core.checks import MAX_K
 from sbs_decode.errors import InputError
@@ -94,6 +87,7 @@ class Config(_Section):
     prefix: str = ""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     seed: int = 0
+    settings: dict[str, Any] = {}
     out: str
     data: Data
     diversity: Diversity = Diversity()

@@ -1,7 +1,10 @@
 """Sentences with their reference translations, and which of them an experiment uses."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+from filelock import FileLock
 
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import composed
@@ -62,6 +65,10 @@ def _read_test_set(name: str, languages: str) -> list[list[str]]:
         raise InputError(f"sacrebleu has no test set {name!r}: `sacrebleu --list` names those it has")
     if languages not in (pairs := sacrebleu.get_langpairs_for_testset(name)):
         raise InputError(f"the test set {name} has no {languages} pair: it has {', '.join(pairs)}")
-    return read_aligned(
-        [sacrebleu.get_source_file(name, languages), sacrebleu.get_reference_files(name, languages)[0]]
-    )
+    # sacrebleu unpacks a test set on first use, which another process may be doing.
+    with FileLock(Path(sacrebleu.utils.SACREBLEU_DIR, "unpacking.lock")):
+        paths = [
+            sacrebleu.get_source_file(name, languages),
+            sacrebleu.get_reference_files(name, languages)[0],
+        ]
+    return read_aligned(paths)

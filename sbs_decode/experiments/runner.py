@@ -1,47 +1,53 @@
 """Run an experiment's tasks on one process or several, and resume where it stopped."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import platform
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
+import torch
+
 from sbs_decode.errors import InputError
-from sbs_decode.experiments import provenance
 from sbs_decode.experiments.config import Config
 from sbs_decode.experiments.data import Sentence, load_sentences
 from sbs_decode.experiments.experiment import Experiment, Task
-from sbs_decode.experiments.store import Store
+from sbs_decode.experiments.store import Record, Store
 from sbs_decode.experiments.translator import Translator
-from sbs_decode.jobs.identity import digest
+from sbs_decode.jobs.identity import digest, versions
 from sbs_decode.jobs.memory import free_memory
-from sbs_decode.jobs.processes import Processes, joined_processes
+from sbs_decode.jobs.processes import joined_processes
+from sbs_decode.jobs.progress import progress_bar
 from sbs_decode.text.files import naming_file
+from sbs_decode.text.loading import model_revision
 from sbs_decode.text.model import TextModel
 from sbs_decode.text.parallel import choose_tokenizer
 
-ProgressBar = Callable[[str, int, int, bool], AbstractContextManager[Callable[[int], None]]]
-"""Given a description, the total, the part done and whether to show, gives a function that advances it."""
+_LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "sacrebleu")
 
 
-def decode(experiment: Experiment, config: Config, progress_bar: ProgressBar) -> bool:
+def decode(experiment: Experiment, config: Config) -> bool:
     """Decode whatever `config.out` still lacks. Return whether this process is the one that writes there."""
     with joined_processes() as processes:
-        sentences, text_model = _load(experiment, config, processes)
-        identity = provenance.identity(config, experiment.name, sentences, text_model.languages)
+        source, target = config.data.stated_languages
+        sentences = experiment.choose(load_sentences(config.data), config)
+        # References that BLEU cannot split are refused now rather than after hours of decoding.
+        choose_tokenizer({sentence.line: [sentence.reference] for sentence in sentences}, target)
+        model = TextModel.load(config.model, processes.device(), config.dtype, source, target)
+        settings = model.configure(config.settings)
+        identity = _identity(config, experiment.name, sentences, model)
         processes.check_same(identity)
         store, is_main = Store(Path(config.out), experiment.name), processes.is_main
         with store.locked() if is_main else nullcontext():
-            finished, version = processes.from_main(store.progress(identity) if is_main else (set(), 0))
-            free_bytes = min(processes.gather(free_memory(text_model.model.device)))
-            tasks = experiment.tasks(
-                sentences, Translator(text_model, config.prefix, version, free_bytes), config
-            )
+            finished = processes.from_main(store.finished(identity) if is_main else set())
+            free_bytes = min(processes.gather(free_memory(model.model.device)))
+            tasks = experiment.tasks(sentences, Translator(model, config.prefix, free_bytes), config)
             processes.check_same({"the split into batches": digest([task.ids for task in tasks])})
             # A task that was stored in part is run whole, so that it rounds as it would have the first time.
             pending = [task for task in tasks if not finished.issuperset(task.ids)]
             if pending and is_main:
-                record = {"experiment": experiment.name, "identity": identity, "decoding_version": version}
+                record: Record = {"experiment": experiment.name, "identity": identity, "settings": settings}
                 record |= {"results": sum(len(task.ids) for task in tasks), "config": config.model_dump()}
-                store.begin(record, provenance.environment(text_model.model.device, processes.count))
+                store.begin(record, _environment(model.model.device, processes.count))
             total = _work(tasks)
             with progress_bar(experiment.progress_label, total, total - _work(pending), is_main) as advance:
                 for done, results in processes.in_rounds(pending, lambda task: task.run()):
@@ -49,15 +55,6 @@ def decode(experiment: Experiment, config: Config, progress_bar: ProgressBar) ->
                         store.append(result for result in results if result["id"] not in finished)
                     advance(_work(done))
         return is_main
-
-
-def _load(experiment: Experiment, config: Config, processes: Processes) -> tuple[list[Sentence], TextModel]:
-    source, target = config.data.stated_languages
-    with processes.one_per_machine_first():
-        sentences = experiment.choose(load_sentences(config.data), config)
-        # References that BLEU cannot split are refused now rather than after hours of decoding.
-        choose_tokenizer({sentence.line: [sentence.reference] for sentence in sentences}, target)
-        return sentences, TextModel.load(config.model, processes.device(), config.dtype, source, target)
 
 
 def report(experiment: Experiment, config: Config) -> list[Path]:
@@ -77,6 +74,27 @@ def report(experiment: Experiment, config: Config) -> list[Path]:
         language = config.data.stated_languages[1] or language
     with naming_file(store.folder):
         return experiment.report(results, record, choose_tokenizer(references, language), store.folder)
+
+
+def _identity(config: Config, experiment: str, sentences: Sequence[Sentence], model: TextModel) -> Record:
+    """A run may add only to results with the same identity, which leaves out paths and batch sizes."""
+    return {
+        "model_revision": model_revision(config.model),
+        "sentences_digest": digest(sentences),
+        "languages": config.data.languages,
+        "language_tags": list(model.languages) if any(model.languages) else None,
+        "settings": config.settings or None,
+        **config.model_dump(include={"prefix", "dtype", "seed"}),
+        **getattr(config, experiment).model_dump(exclude={"batch_size"}),
+    }
+
+
+def _environment(device: torch.device, processes: int) -> Record:
+    return {
+        "versions": {"python": platform.python_version()} | versions(*_LIBRARIES),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "processes": processes,
+    }
 
 
 def _work(tasks: Sequence[Task]) -> int:

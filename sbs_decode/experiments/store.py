@@ -9,9 +9,7 @@ from sbs_decode.errors import InputError
 from sbs_decode.jobs import journal
 from sbs_decode.jobs.identity import differences
 
-DECODING_VERSION = 2
-"""A run resumes under the rules that it began with. Version 1 reads special tokens in a sentence as such, and
-takes the length limit from the source alone."""
+_DECODING_VERSION = 2  # of the rules for special tokens and length limits
 
 Record = dict[str, Any]
 """How a run was made: its config, what identifies it, and the libraries that it ran on."""
@@ -36,17 +34,20 @@ class Store:
     def results(self) -> Iterator[Result]:
         return (result for _, result in journal.read(self.results_path, "id", "id"))
 
-    def progress(self, identity: dict[str, Any]) -> tuple[set[str], int]:
-        """The ids that an earlier start of this run finished, and its decoding version.
-
-        Results of any other run are an error.
-        """
-        if not (ids := {result["id"] for result in self.results()}):
-            return ids, DECODING_VERSION
-        record = self.record()
-        if changes := differences(record["identity"], identity):
-            raise InputError(f"{self.folder} holds a different run ({changes}): choose another `out`")
-        return ids, record.get("decoding_version", 1)
+    def finished(self, identity: dict[str, Any]) -> set[str]:
+        """The ids that an earlier start of this run finished. Files of anything else are an error."""
+        ids = {result["id"] for result in self.results()}
+        if ids or self.record_path.exists():
+            record = self.record()
+            ours = identity | {"decoding_version": _DECODING_VERSION}
+            theirs = record["identity"] | {"decoding_version": record.get("decoding_version", 1)}
+            if ids and (changes := differences(theirs, ours)):
+                raise InputError(f"{self.folder} holds a different run ({changes}): choose another `out`")
+        else:
+            for path in self.folder.glob(f"{self.results_path.stem}*"):
+                if path.suffix in (".csv", ".png", ".pdf"):
+                    raise InputError(f"{path} belongs to no run in its folder: choose another `out`")
+        return ids
 
     def begin(self, record: Record, environment: dict[str, Any]) -> None:
         """Get ready to append, noting each different environment that adds to the results."""
@@ -54,9 +55,8 @@ class Store:
         if environment not in environments:
             environments.append(environment)
         journal.end_last_line(self.results_path)
-        journal.replace(
-            self.record_path, [journal.dump(record | {"environments": environments}, indent=2).encode()]
-        )
+        record = record | {"decoding_version": _DECODING_VERSION, "environments": environments}
+        journal.replace(self.record_path, [journal.dump(record, indent=2).encode()])
 
     def append(self, results: Iterable[Result]) -> None:
         journal.append(self.results_path, (journal.dump(result, separators=(",", ":")) for result in results))

@@ -1,6 +1,7 @@
 """A text model as the experiments use it: with a length limit for each sentence."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -11,38 +12,28 @@ from sbs_decode.core.engine import Engine
 from sbs_decode.core.layouts import Prefixes
 from sbs_decode.core.sequence_model import SequenceModel, SequenceModelEngine
 from sbs_decode.experiments.data import Sentence
-from sbs_decode.experiments.store import DECODING_VERSION
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy
 from sbs_decode.text.model import Prompt, TextModel, naming_lines
 
 
+@dataclass
 class Translator:
-    def __init__(
-        self,
-        text_model: TextModel,
-        prefix: str,
-        decoding_version: int = DECODING_VERSION,
-        free_bytes: int = 0,
-    ) -> None:
-        self.text_model = text_model
-        self.prefix = prefix
-        self.free_bytes = free_bytes
-        """Of the fullest accelerator, or 0 on a CPU."""
-        self._is_version_1 = decoding_version == 1
-        self._reference_lengths: dict[int, int] = {}
+    text_model: TextModel
+    prefix: str
+    free_bytes: int
+    """Of the fullest accelerator, or 0 on a CPU."""
 
     def encode(self, sentences: Sequence[Sentence]) -> list[Prompt]:
         lines, sources, references = zip(*sentences, strict=True)
-        if not self._is_version_1:
-            targets = self.text_model.tokenizer(text_target=list(references), verbose=False).input_ids
-            self._reference_lengths.update(zip(lines, map(len, targets), strict=True))
-        return self.text_model.encode(sources, self.prefix, lines=lines, special_tokens=self._is_version_1)
+        targets = self.text_model.tokenizer(text_target=list(references), verbose=False).input_ids
+        self._reference_lengths = dict(zip(lines, map(len, targets), strict=True))
+        return self.text_model.encode(sources, self.prefix, lines=lines)
 
     def length_limit(self, prompt: Prompt) -> int:
         """Room for a translation, but not for a model that repeats itself without end."""
-        limit, reference = 2 * len(prompt.ids) + 10, self._reference_lengths.get(prompt.line, 0)
+        limit, reference = 2 * len(prompt.ids) + 10, self._reference_lengths[prompt.line]
         # Some scripts take several times as many tokens as the source's.
         return min(limit if reference <= limit else 2 * reference + 10, self.text_model.output_limit())
 
@@ -61,7 +52,7 @@ class Translator:
 
         # Some checkpoints force an EOS at the last step, which one spare step keeps out of reach.
         steps = min(max(own_limits) + 1, self.text_model.output_limit())
-        inputs = self.text_model.inputs(batch)
+        inputs = self.text_model.inputs(batch) | {"tokenizer": self.text_model.tokenizer}
         with naming_lines(batch):
             return sample(self.text_model.model, strategy=limited, max_new_tokens=steps, **inputs, **settings)
 

@@ -71,15 +71,6 @@ class Processes:
             if changes := differences(other, main, "{} is {!r} there and {!r} in the main process"):
                 raise InputError(f"process {rank} was given a different run: {changes}")
 
-    @contextmanager
-    def one_per_machine_first(self) -> Iterator[None]:
-        """Let one process on each machine fill the caches, so that nothing is downloaded twice."""
-        if self.local_rank:
-            self.gather(None)
-        yield
-        if not self.local_rank:
-            self.gather(None)
-
     def in_rounds(
         self, tasks: Sequence[Task], run: Callable[[Task], list[Value]]
     ) -> Iterator[tuple[Sequence[Task], list[Value]]]:

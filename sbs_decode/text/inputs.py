@@ -3,19 +3,20 @@
 import json
 import math
 import re
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from sbs_decode.errors import InputError
 from sbs_decode.text.files import FilePath, file_name
 
-if TYPE_CHECKING:
-    from sbs_decode.text.prompts import Content
-
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+Content = str | list[dict[str, Any]]
+"""One input: a text, or chat messages."""
 
 
 class Input(NamedTuple):
-    content: "Content"
+    content: Content
     """It is empty for a blank line."""
     fields: dict[str, Any]
     """The other fields of its record."""
@@ -33,7 +34,7 @@ def parse_inputs(lines: list[str], path: FilePath, field: str | None, setting: s
     if field is None:
         if _is_json(lines):
             raise InputError(f"{file_name(path)} holds JSON: name the field to read with `{setting}`")
-        return [Input(line, {}) for line in lines]
+        return [Input(normalize("NFC", line), {}) for line in lines]
     inputs = []
     for number, line in enumerate(lines, 1):
         try:
@@ -79,7 +80,7 @@ def _from_record(line: str, field: str) -> Input:
             )
         siblings, value = value, value[name]
     if isinstance(value, str):
-        value = value if value.strip() else ""
+        value = normalize("NFC", value) if value.strip() else ""
     else:
         _check_messages(value, field)
     arguments = _template_arguments(siblings, is_chat=isinstance(value, list))

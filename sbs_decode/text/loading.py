@@ -16,7 +16,7 @@ from transformers import (
     AutoTokenizer,
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
-from transformers.utils import cached_file
+from transformers.utils import cached_file, logging
 
 from sbs_decode.errors import InputError
 from sbs_decode.text.adapters import base_model_of, with_adapter
@@ -26,6 +26,7 @@ _MODEL_FILES = (".bin", ".json", ".model", ".safetensors", ".spm")
 
 def load_pretrained(name_or_folder: str, device: Any = None, dtype: Any = None) -> tuple[Any, Any]:
     """The model and the tokenizer. The default is the GPU in the checkpoint's dtype, or a CPU in float32."""
+    logging.disable_progress_bar()
     device = _choose_device(device)
     try:
         model, tokenizer = _load(name_or_folder, dtype or ("float32" if device.type == "cpu" else "auto"))

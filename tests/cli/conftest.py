@@ -86,7 +86,7 @@ def searches(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_progress_lines(monkeypatch):
-    monkeypatch.setattr("sbs_decode.cli.progress.FIRST_LINE_SECONDS", 300)
+    monkeypatch.setattr("sbs_decode.jobs.progress.FIRST_LINE_SECONDS", 300)
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sbs_decode.cli import progress
 from sbs_decode.cli.formats import mbr_line, nbest_lines
+from sbs_decode.jobs import progress
 
 ARGUMENTS = [
     "sample",

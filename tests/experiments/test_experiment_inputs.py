@@ -116,6 +116,7 @@ def test_a_data_set_in_the_layout_of_wmt_is_read_without_its_training_split(tmp_
 
 def test_a_test_set_of_sacrebleu(tmp_path, monkeypatch):
     monkeypatch.setattr("sacrebleu.dataset.base.SACREBLEU_DIR", str(tmp_path))
+    monkeypatch.setattr("sacrebleu.utils.SACREBLEU_DIR", str(tmp_path / "new"))
     test_set = PlainTextDataset("pets", data=[], langpairs={"en-fr": ["en", "fr"]})
     monkeypatch.setitem(sacrebleu.DATASETS, "pets", test_set)
     (tmp_path / "pets/raw").mkdir(parents=True)

@@ -124,6 +124,7 @@ def test_running_out_of_memory_halves_the_batch(project, finished, monkeypatch):
     ("changes", "cause"),
     [
         ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"settings": {"min_new_tokens": 1}}, "settings was None"),
         ({"prefix": "red "}, "prefix was '' and is now 'red '"),
         ({"diversity": {"penalties": [0.6]}}, "penalties was [0.5] and is now [0.6]"),
         ({"data": {"reference": "source.txt"}}, "sentences_digest was"),
@@ -134,6 +135,26 @@ def test_another_config_leaves_a_run_untouched(project, finished, capsys, change
     assert project.run("diversity") == 1
     assert cause in capsys.readouterr().err
     assert project.files() == finished.files()
+
+
+@pytest.mark.parametrize("name", ["diversity.csv", "diversity.png", "diversity.run.json", "diversity.jsonl"])
+def test_a_file_that_no_run_wrote_is_not_overwritten(project, capsys, name):
+    (folder := project.folder / "other").mkdir()
+    (folder / name).write_text(notes := '{"format_version": 1, "notes": "mine"}')
+    assert (project.run("diversity", "--out", folder), (folder / name).read_text()) == (1, notes)
+    assert name in capsys.readouterr().err
+
+
+def test_generation_settings_are_recorded_and_can_be_set(project, finished):
+    project.configure(out="long", settings={"min_new_tokens": 5})
+    assert project.run("diversity") == 0
+    project.out = project.folder / "long"
+    assert json.loads(project.files()["diversity.run.json"])["settings"]["min_new_tokens"] == 5
+    shortest = [
+        min(min(search["lengths"]) for result in each.results("diversity") for search in result["searches"])
+        for each in (finished, project)
+    ]
+    assert shortest == [1, 6]
 
 
 def test_other_weights_leave_a_run_untouched(project, finished, capsys):

@@ -1,4 +1,4 @@
-"""Runs that an earlier release wrote redraw and resume to the same result."""
+"""Runs that an earlier release wrote still redraw."""
 
 import csv
 import json
@@ -43,15 +43,11 @@ def test_a_released_run_redraws(name):
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
-def test_a_released_run_resumes(name):
+def test_a_run_under_other_rules_gets_no_results_of_ours(name, capsys):
     raw = Path(f"out/{name}.jsonl")
-    first, second, *_ = raw.read_bytes().splitlines(keepends=True)
-    raw.write_bytes(first + second[:40])
-    assert main([name, "config.yaml"]) == 0
-    released, resumed = results(RELEASED / raw), results(raw)
-    assert resumed.keys() == released.keys()
-    for key, result in released.items():
-        assert {field: resumed[key][field] for field in result} == rounded(result)
+    raw.write_bytes(first := raw.read_bytes().splitlines(keepends=True)[0])
+    assert (main([name, "config.yaml"]), raw.read_bytes()) == (1, first)
+    assert "(decoding_version was 1 and is now 2)" in capsys.readouterr().err
 
 
 def test_a_released_run_on_chinese_files_is_redrawn_once_its_language_is_given(capsys):

@@ -63,7 +63,7 @@ class Project:
     def configure(self, **changes):
         settings = SETTINGS | {"model": str(self.model)}
         for key, value in changes.items():
-            settings[key] = settings[key] | value if isinstance(value, dict) else value
+            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
         self.config.write_text(yaml.safe_dump(settings))
 
     def run(self, command, *options):

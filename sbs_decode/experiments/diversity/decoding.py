@@ -61,6 +61,8 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
         translator.text_model.model, translator.free_bytes, len(decoders) * width, tokens
     )
     size = config.diversity.batch_size or max(_SMALLEST_BATCH, fitting)
+    if translator.text_model.model.generation_config.min_length:  # it would count the prompts' padding
+        size = 1
     found = [
         Task(
             [str(each.line) for each in batch],
