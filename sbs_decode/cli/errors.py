@@ -34,6 +34,10 @@ def run_guarded(args: argparse.Namespace) -> int:
     return 0
 
 
+def note(message: str) -> None:
+    print("sbs-decode: note:", message, file=sys.stderr)
+
+
 def _cause(error: Exception, args: argparse.Namespace) -> str | None:
     match error:
         case SbsDecodeError():

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from sbs_decode.cli import options
+from sbs_decode.cli.errors import note
 from sbs_decode.cli.job import Job
 from sbs_decode.cli.outputs import JSON_LINES, Output, open_output
 from sbs_decode.cli.records import Record, identity, with_carried_fields
@@ -24,6 +25,7 @@ from sbs_decode.text.loading import model_revision
 from sbs_decode.text.model import TextModel, batches
 from sbs_decode.text.prompts import Prompt
 from sbs_decode.text.served import ServedModel
+from sbs_decode.text.settings import MINIMA
 
 
 def run(args: Namespace, read_job: Callable[[Namespace], Job]) -> None:
@@ -51,7 +53,10 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
     )
     # With special tokens, a text may be a chat that is already rendered.
     is_chat = args.chat or args.system is not None or args.special_tokens or list in map(type, contents)
-    configured = model.configure(options.checkpoint_settings(args), is_chat)
+    configured = model.configure(given := options.checkpoint_settings(args), is_chat)
+    for name in MINIMA:
+        if configured.get(name) and given.keys().isdisjoint(MINIMA) and processes.is_main:
+            note(f"the checkpoint sets {name} to {configured[name]}, which --min-new-tokens 0 turns off")
     drawn_seed = processes.from_main(secrets.randbits(32) if output.seed is None else output.seed)
     settings = {"seed": drawn_seed, "max_new_tokens": model.output_limit(args.max_new_tokens)}
     settings |= options.sampling_settings(args)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from functools import partial
 
 from sbs_decode.cli import choosing, options, pipeline
+from sbs_decode.cli.errors import note
 from sbs_decode.cli.formats import Format, mbr_line, nbest_lines
 from sbs_decode.cli.job import Job
 from sbs_decode.cli.records import Record, finite
@@ -67,14 +68,13 @@ class Sampling(Job):
             cut = [each["text"] for each in record["samples"] if each["truncated"]]
             notes["--max-new-tokens cut off some candidates for {}"] = bool(cut)
             notes["--max-new-tokens cut off the chosen output for {}"] = record.get("mbr") in cut
-        for note in filter(notes.get, notes):
-            self._noted[note].append(record["line"])
+        for message in filter(notes.get, notes):
+            self._noted[message].append(record["line"])
 
     def summary(self) -> None:
-        for note, lines in sorted(self._noted.items()):
+        for message, lines in sorted(self._noted.items()):
             listed = ", ".join(map(str, sorted(lines)[:10])) + ", ..." * (len(lines) > 10)
-            inputs = f"{len(lines)} of the inputs"
-            print(f"sbs-decode: note: {note.format(inputs)} (line {listed})", file=sys.stderr)
+            note(message.format(f"{len(lines)} of the inputs") + f" (line {listed})")
 
 
 def _read_inputs(args: Namespace) -> list[Input]:

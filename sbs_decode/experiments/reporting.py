@@ -50,11 +50,12 @@ def central_95(values: np.ndarray) -> np.ndarray:
     return np.percentile(values, [2.5, 97.5])
 
 
-def caption(record: Record, tokenize: str) -> str:
-    """The model, and how BLEU was computed."""
+def caption(record: Record, tokenize: str, summary: Sequence[Row]) -> str:
+    """The model, how BLEU was computed, and how many outputs were cut off."""
     signature = sentence_scores([[""]], [""], tokenize=tokenize).signature
     model = record["config"]["model"].replace("$", r"\$")  # matplotlib reads $...$ as mathematics
-    return f"Model: {model}. BLEU: {signature}"
+    cut = column(summary, "truncated").max()
+    return f"Model: {model}. BLEU: {signature}\nAt most {cut:.1%} of a method's outputs were cut off."
 
 
 def save_table(rows: Sequence[Row], path: Path) -> Path:

@@ -56,7 +56,7 @@ def _read_text(path: FilePath, encoding: str) -> str:
     if compression := mimetypes.guess_type(path)[1]:
         problem, advice = f"{path} is a {compression} file", "unpack it first"
     try:
-        text = data.decode(encoding).removeprefix("\ufeff")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{problem} (byte {data[error.start]:#04x} on line {line}): {advice}") from None
@@ -64,7 +64,7 @@ def _read_text(path: FilePath, encoding: str) -> str:
         raise InputError(f"unknown text encoding {encoding!r}") from None
     if "\0" in text:  # UTF-16 without a byte-order mark is often valid UTF-8
         raise InputError(f"{problem} (it holds NUL bytes): {advice}")
-    if not text.strip():
+    if not text.replace("\ufeff", "").strip():
         raise InputError(f"{file_name(path)} is empty")
     return text
 
@@ -73,7 +73,8 @@ def _split(text: str) -> list[str]:
     # Not `splitlines`, which also splits at U+2028, U+0085 and a stray carriage return inside a sentence.
     inner = text.rstrip()
     end = "\n" if "\n" in (inner if "\r" in inner else text) else "\r"
-    return [line.rstrip() for line in text.removesuffix(end).split(end)]
+    # Files that were joined have a byte-order mark on later lines too.
+    return [line.lstrip("\ufeff").rstrip() for line in text.removesuffix(end).split(end)]
 
 
 def file_name(path: FilePath) -> str:

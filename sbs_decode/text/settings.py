@@ -9,8 +9,8 @@ from sbs_decode.errors import InputError
 from sbs_decode.hf.generate.request import token_ids
 from sbs_decode.hf.generate.settings import STRUCTURAL
 
-_MINIMA = ("min_length", "min_new_tokens")
-_NAMES = (*_MINIMA, "bos_token_id", *STRUCTURAL)
+MINIMA = ("min_length", "min_new_tokens")
+_NAMES = (*MINIMA, "bos_token_id", *STRUCTURAL)
 
 
 def settle(
@@ -22,10 +22,10 @@ def settle(
     settings = {name: getattr(config, name) for name in _NAMES}
     if not {*more_ends} <= {*(ends := token_ids(config.eos_token_id))}:
         settings["eos_token_id"] = [*dict.fromkeys([*ends, *more_ends])]
-    if given.keys() & _MINIMA:
-        settings |= dict.fromkeys(_MINIMA)
+    if given.keys() & MINIMA:
+        settings |= dict.fromkeys(MINIMA)
     settings |= given
-    for name in _MINIMA:
+    for name in MINIMA:
         if not isinstance(settings[name], int | None):
             raise InputError(f"{name} must be a number of tokens, got {settings[name]!r}")
     # As in transformers, `min_new_tokens` prevails, and `min_length` counts the decoder's start token.

@@ -48,9 +48,10 @@ def probabilities(record):
 )
 def test_a_setting_is_recorded_and_can_be_turned_off_or_on(run, checkpoint, setting, recorded, off):
     folder, plain = checkpoint(tiny_t5(), **setting), model_distribution(tiny_t5(), ids("a"), 3)
-    _, [record], _ = run(folder, "a", *EVERYTHING)
+    _, [record], notes = run(folder, "a", *EVERYTHING)
     [(name, value)] = (recorded or setting).items()
     assert record["settings"][name] == value
+    assert ("sets min_new_tokens to 2" in notes) == (name == "min_new_tokens")
     assert probabilities(record) != plain
     assert probabilities(run(folder, "a", *EVERYTHING, *off)[1][0]) == plain
     _, [replayed], _ = run("t5", "a", *EVERYTHING, "--set", f"{name}={json.dumps(value)}")

@@ -26,6 +26,7 @@ def saved(tmp_path):
         "café\r\r=1+1\r",
         "café\r\n\n=1+1\n",
         "\ufeffcafé\n\n=1+1\n",
+        "\ufeffcafé\n\n\ufeff=1+1\n",
         "café \n\t\n=1+1\n\n\n",
     ],
 )

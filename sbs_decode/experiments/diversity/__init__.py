@@ -15,7 +15,8 @@ def report(results: list[Result], record: Record, tokenize: str, folder: Path) -
     settings = record["identity"]
     bootstrap = Bootstrap(measure(results, settings["sizes"], tokenize))
     summary = bootstrap.summary()
-    note = f"Means over {len(results):,} sentences, with 95% bootstrap intervals. {caption(record, tokenize)}"
+    note = f"Means over {len(results):,} sentences, with 95% bootstrap intervals. "
+    note += caption(record, tokenize, summary)
     return [
         save_table(summary, folder / "diversity.csv"),
         save_table(bootstrap.comparisons(), folder / "diversity-comparisons.csv"),

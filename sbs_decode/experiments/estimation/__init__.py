@@ -14,7 +14,7 @@ from sbs_decode.experiments.store import Record, Result
 def report(results: list[Result], record: Record, tokenize: str, folder: Path) -> list[Path]:
     settings = record["identity"]
     summary = summarize(results, settings["sizes"], tokenize)
-    note = f"{settings['repetitions']:,} repetitions. {caption(record, tokenize)}"
+    note = f"{settings['repetitions']:,} repetitions. {caption(record, tokenize, summary)}"
     return [
         save_table(summary, folder / "estimation.csv"),
         *save_figure(partial(draw_estimates, summary, "bleu", note), folder / "estimation-bleu"),
