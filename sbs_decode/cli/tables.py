@@ -92,7 +92,7 @@ def comparison_table(record: Record) -> str:
         values = f"{each['first']:.2f}", f"{each['second']:.2f}", f"{each['difference']:+.2f}"
         lines.append(row(label, *values, span(each["sampling_interval"]), span(each["bootstrap_interval"])))
     a, b = (record[side]["truncated_mass"] for side in ("first", "second"))
-    lines.append(row("cut off", f"{a:.1%}", f"{b:.1%}", f"{a - b:+.1%}", "", "").rstrip() + "\n")
+    lines.append(row("cut off", f"{a:.1%}", f"{b:.1%}", f"{a - b:+z.1%}", "", "").rstrip() + "\n")
     count = record["sentences"]
     return "".join(lines) + (
         f"\nsampling noise:   {level} interval for these {count} sentences, narrower with a larger k\n"

@@ -24,7 +24,7 @@ from sbs_decode.samples import Samples
 from sbs_decode.text.languages import Languages, set_languages
 from sbs_decode.text.loading import load_pretrained
 from sbs_decode.text.prompts import Content, Prompt, Prompter, turn_ends
-from sbs_decode.text.settings import settle
+from sbs_decode.text.settings import MINIMA, settle
 
 _MAX_PARAMETERS_TO_COPY = 500_000_000  # packing doubles the memory that the weights take
 _ROWS_PER_BATCH = 160
@@ -143,11 +143,11 @@ class TextModel:
                 raise InputError(
                     f"the model has no tokens that spell {stop!r}, so it cannot stop there"
                 ) from error
-        if given.keys() - {"stop_strings", "min_new_tokens"}:  # transformers checks values as it uses them
+        if given.keys() - MINIMA:  # transformers checks values as it uses them
             try:
                 with warnings.catch_warnings(action="ignore"):
                     self.sample([Prompt(0, [0])], 1, 0, max_new_tokens=2, tokenizer=self.tokenizer)
-            except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
                 raise InputError(f"the model cannot run with {dict(given)}: {error}") from error
 
     def _check_fits(self, prompt: Prompt, max_new_tokens: int) -> None:

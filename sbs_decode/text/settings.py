@@ -26,7 +26,7 @@ def settle(
         settings |= dict.fromkeys(MINIMA)
     settings |= given
     for name in MINIMA:
-        if not isinstance(settings[name], int | None):
+        if not isinstance(settings[name], int | None) or (settings[name] or 0) < 0:
             raise InputError(f"{name} must be a number of tokens, got {settings[name]!r}")
     # As in transformers, `min_new_tokens` prevails, and `min_length` counts the decoder's start token.
     if (length := settings.pop("min_length")) and settings["min_new_tokens"] is None:

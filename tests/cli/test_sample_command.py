@@ -142,6 +142,8 @@ def test_an_output_ends_at_a_stop_string(run):
         (["t5", "a", "--set", "forced_bos_token_id=99"], "cannot run with {'forced_bos_token_id': 99}"),
         (["t5", "a", "--set", "bad_words_ids=[3]"], "cannot run with {'bad_words_ids': [3]}"),
         (["t5", "a", "--set", 'eos_token_id="a"'], "cannot run with {'eos_token_id': 'a'}"),
+        (["t5", "a", "--set", "min_new_tokens=-1"], "min_new_tokens must be a number of tokens"),
+        (["t5", "a", "--set", "stop_strings=5"], "cannot"),
         (["t5", "a", "--target-lang", "fr"], "no language tags"),
         (["t5", " "], "the input is empty"),
         (["t5", "caf\udce9"], "not valid text"),

@@ -44,12 +44,8 @@ STRUCTURAL = (
     "stop_strings",
 )
 
-# A limit, its other spelling, and the value that turns that off.
-_SPELLINGS = (
-    ("min_length", "min_new_tokens", None),
-    ("min_new_tokens", "min_length", 0),
-    ("max_length", "max_new_tokens", None),
-)
+# A limit, and the other spelling that transformers would prefer to it.
+_SPELLINGS = {"min_length": "min_new_tokens", "max_length": "max_new_tokens"}
 
 _CALLBACKS = ("logits_processor", "prefix_allowed_tokens_fn", "stopping_criteria")
 
@@ -108,12 +104,13 @@ def passed_or_default(name: str, model: Any, arguments: dict[str, Any]) -> Any:
 
 def has_length_limit(model: Any, arguments: dict[str, Any]) -> bool:
     """Whether the caller or the checkpoint gives one. A copy of transformers' default is none."""
-    has_own_limit = _checkpoint_default("max_length", model) not in (
-        None,
-        compat.default_settings()["max_length"],
+    max_length = passed_or_default("max_length", model, arguments)
+    is_default = (
+        passed("max_length", arguments) is None and max_length == compat.default_settings()["max_length"]
     )
-    limits = (passed_or_default("max_new_tokens", model, arguments), passed("max_length", arguments))
-    return has_own_limit or limits != (None, None)
+    return passed_or_default("max_new_tokens", model, arguments) is not None or not (
+        max_length is None or is_default
+    )
 
 
 def compute_dtype(model: Any) -> torch.dtype:
@@ -203,9 +200,9 @@ def settings_in_force(
 def _overridden_limits(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """A limit has two spellings, and the caller's turns off the checkpoint's other one."""
     return {
-        theirs: off
-        for ours, theirs, off in _SPELLINGS
-        if (passed(ours, arguments) is not None or (ours in arguments and ours.startswith("min")))
+        theirs: None
+        for ours, theirs in _SPELLINGS.items()
+        if passed(ours, arguments) is not None
         and passed(theirs, arguments) is None
         and _checkpoint_default(theirs, model) is not None
     }

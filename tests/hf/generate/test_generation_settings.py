@@ -151,12 +151,17 @@ def test_callbacks_are_recorded_by_name():
 
 @pytest.mark.parametrize("shipped", [{"min_length": 6}, {"min_new_tokens": 3}])
 @pytest.mark.parametrize("name", ["min_length", "min_new_tokens"])
-@pytest.mark.parametrize("off", [0, None])
-def test_either_spelling_turns_off_a_checkpoints_minimum(shipped, name, off, plain):
+def test_either_spelling_turns_off_a_checkpoints_minimum(shipped, name, plain):
     assert sample(with_defaults(**shipped), PROMPT, **BASE).settings["min_new_tokens"] == 3
-    samples = sample(with_defaults(**shipped), PROMPT, **BASE, **{name: off})
+    samples = sample(with_defaults(**shipped), PROMPT, **BASE, **{name: 0})
     assert (is_same(samples, plain), samples.settings["min_new_tokens"]) == (True, 0)
 
 
 def test_either_spelling_replaces_a_checkpoints_limit(plain):
     assert is_same(sample(with_defaults(max_new_tokens=2), PROMPT, k=6, seed=[0], max_length=7), plain)
+
+
+@pytest.mark.parametrize("name", ["max_length", "max_new_tokens"])
+def test_none_turns_off_a_checkpoints_limit(name):
+    samples = sample(with_defaults(**{name: 5}), PROMPT, k=1, seed=0, **{name: None})
+    assert samples.settings["max_new_tokens"] == 512
