@@ -10,6 +10,7 @@ import os
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from unittest import mock
 
 import urllib3
@@ -47,8 +48,12 @@ class Benchmark:
         lengths = []
         grow, generate = Search.grow, self.engine.backend.generate
 
-        def counting_rounds(search, size, ask):
-            grow(search, size, lambda requests: rounds.update([requests[0].input]) or ask(requests))
+        def counting_rounds(search, size):
+            steps, replies = grow(search, size), None
+            with suppress(StopIteration):
+                while requests := steps.send(replies):
+                    rounds[requests[0].input] += 1
+                    replies = yield requests
 
         def counting_tokens(*request):
             outputs = generate(*request)

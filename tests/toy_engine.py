@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import suppress
 
 import torch
 from toys import EOS
@@ -22,8 +23,14 @@ class ToyEngine:
         draws = [self._draw(request.prefix, request.banned, generator) for _ in range(request.n)]
         return [] if None in draws else draws
 
-    def ask(self, requests):
-        return [*map(self, requests)]
+    def run(self, rounds):
+        """Answer a search's rounds. Returns the number of requests in each."""
+        sizes, replies = [], None
+        with suppress(StopIteration):
+            while True:
+                replies = [*map(self, rounds.send(replies))]
+                sizes.append(len(replies))
+        return sizes
 
     def _draw(self, prefix, banned, generator):
         sequence, log_probs, tops, log_mass = [*prefix], [], [], 0.0

@@ -40,7 +40,7 @@ def searched(engine, k, count, earlier=None):
         starts = zip(rows_of(earlier), earlier.threshold.tolist(), strict=True)
         searches = [Search(0, key, *start) for key, start in enumerate(starts)]
     for search in searches:
-        search.grow(k, engine.ask)
+        engine.run(search.grow(k))
     return as_samples([*map(result_of, searches)], k)
 
 
@@ -158,10 +158,10 @@ def test_without_repeats_one_plain_request_is_all():
 
 
 def test_a_flat_distribution_is_extended_in_few_rounds():
-    engine, rounds = ToyEngine(torch.zeros(51, 50).index_fill(1, torch.tensor(1), -math.inf), 8), []
+    engine = ToyEngine(torch.zeros(51, 50).index_fill(1, torch.tensor(1), -math.inf), 8)
     first = searched(engine, 2, 1)
     search = Search(0, 0, rows_of(first)[0], first.threshold.item())
-    search.grow(100, lambda requests: rounds.append(len(requests)) or engine.ask(requests))
+    rounds = engine.run(search.grow(100))
     assert len(rounds) <= 2
     assert sum(rounds) <= 100
 

@@ -3,20 +3,20 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
+from multiprocessing.pool import ThreadPool
+from queue import SimpleQueue
 from typing import Any
 
 from sbs_decode.core.checks import check_count, check_k
 from sbs_decode.core.noise import Seed, root_keys
 from sbs_decode.errors import ChangedModelError, EngineError, UnfinishedError
 from sbs_decode.samples import Samples
-from sbs_decode.strategies.distinct import More, Selection, Text, draw_until_distinct
-from sbs_decode.strategies.rounds.interface import Continue
+from sbs_decode.strategies.distinct import Selection, Text, draw_until_distinct
+from sbs_decode.strategies.rounds.interface import Continue, Request
 from sbs_decode.strategies.rounds.rows import Result, as_samples, result_of, rows_of
-from sbs_decode.strategies.rounds.search import Ask, Search
-from sbs_decode.strategies.rounds.threads import Caller, Threads
+from sbs_decode.strategies.rounds.search import Rounds, Search
 
 DEFAULT_CONCURRENCY = 128
 _MAX_ATTEMPTS = 10_000
@@ -55,10 +55,10 @@ class Batch:
 
     def __post_init__(self) -> None:
         self._results: dict[int, Result] = {}
-        self._started: dict[int, Search] = {}
+        self._running: dict[int, tuple[Rounds[Result], list[Request]]] = {}
         self._rows = [] if self.earlier is None else rows_of(self.earlier)
         # Every walk through the draws shares these, so that a user's function sees each text once.
-        self._functions = {
+        self._functions: dict[str, Any] = {
             name: cache(function)
             for name in ("accept", "distinct_by")
             if callable(function := getattr(self.selection, name))
@@ -79,57 +79,49 @@ class Batch:
         self._run_searches(lambda index, result: report(index, self._samples({index: result})))
 
     def _run_searches(self, keep: Callable[[int, Result], None]) -> None:
-        """A failure stops further searches from starting, and lets those that run go on."""
-        waiting = deque(index for index in range(len(self.keys)) if index not in self._results)
-        requests, searches, caller = Threads(self.concurrency), Threads(self.concurrency), Caller()
-        ask = partial(requests.map, self.continue_prefix)
-        running: set[int] = set()
-        failures: list[EngineError] = []
+        """Only the requests run in other threads. The first failure is raised at once."""
+        waiting = deque(sorted(set(range(len(self.keys))) - self._results.keys() - self._running.keys()))
+        answers: SimpleQueue[Any] = SimpleQueue()
 
-        def collect(index: int, future: Future[Result]) -> None:
-            running.remove(index)
-            if isinstance(error := future.exception(), EngineError):
-                failures.append(error)
-                waiting.clear()
-            else:
-                keep(index, future.result())
-                del self._started[index]
+        def send(request: Request) -> Any:
+            try:
+                return self.continue_prefix(request)
+            except BaseException as error:
+                answers.put(error)
 
-        try:
-            while waiting or running:
-                if waiting and len(running) < self.concurrency:
-                    running.add(index := waiting.popleft())
-                    future = searches.start(self._search, index, ask, caller)
-                    future.add_done_callback(partial(caller.post, collect, index))
+        def ask(index: int) -> None:
+            pool.map_async(send, self._running[index][1], 1, lambda replies: answers.put((index, replies)))
+
+        # Unlike a ThreadPoolExecutor, this pool does not wait for its requests when Python exits on Ctrl-C.
+        with ThreadPool(self.concurrency) as pool:
+            for index in self._running:
+                ask(index)
+            while waiting or self._running:
+                replies: Any = None
+                if waiting and len(self._running) < self.concurrency:
+                    rounds = self._search(index := waiting.popleft())
+                elif isinstance(answer := answers.get(), BaseException):
+                    raise answer
                 else:
-                    caller.serve()
-        finally:
-            requests.is_closed = True
-            caller.close()
-        if failures:
-            raise failures[0]
+                    index, replies = answer
+                    rounds, _ = self._running.pop(index)
+                try:
+                    self._running[index] = rounds, rounds.send(replies)
+                    ask(index)
+                except StopIteration as end:
+                    keep(index, end.value)
 
-    def _search(self, index: int, ask: Ask, caller: Caller) -> Result:
-        if index not in self._started:
-            self._started[index] = self._start(index, ask, caller)
-        search, size = self._started[index], self.sizes[index]
-        if not self.selection.reads_text:
-            search.grow(size, ask)
-            return result_of(search)
-
-        def grown(size: int) -> Samples:
-            search.grow(size, ask)
-            return as_samples([result_of(search)])
-
-        def more(_: Samples, counts: list[int]) -> Samples:
-            return grown(len(search.leaves) + counts[0])
-
-        self._select(
-            grown(self.selection.first_round(size)), [index], [size], more, caller.relayed, self.selection
-        )
+    def _search(self, index: int) -> Rounds[Result]:
+        search, size = (yield from self._start(index)), self.sizes[index]
+        yield from search.grow(self.selection.first_round(size) if self.selection.reads_text else size)
+        while self.selection.reads_text:
+            _, missing = self._walk({index: result_of(search)}, [size], self.selection)
+            if not missing:
+                break
+            yield from search.grow(len(search.leaves) + missing)
         return result_of(search)
 
-    def _start(self, index: int, ask: Ask, caller: Caller) -> Search:
+    def _start(self, index: int) -> Rounds[Search]:
         if self.earlier is None:
             return Search(index // self.repeats, self.keys[index])
         rows, threshold = self._rows[index], float(self.earlier["threshold"][index])
@@ -142,49 +134,39 @@ class Batch:
         selection = replace(self.selection, max_draws=self.earlier.settings["max_draws"])
         for attempt in range(_MAX_ATTEMPTS):
             search = Search(index // self.repeats, self.keys[index] + attempt, rows, threshold)
-            search.grow(len(rows) + 1, ask)
-            draws = as_samples([result_of(search)])
-            if self._select(draws, [index], [size], _no_more, caller.relayed, selection).valid.sum() <= len(
-                rows
-            ):
+            yield from search.grow(len(rows) + 1)
+            draws, _ = self._walk({index: result_of(search)}, [size], selection)
+            if draws.valid.sum() <= len(rows):
                 return search
         raise ChangedModelError
 
     def _samples(self, finished: dict[int, Result]) -> Samples:
-        searches, results = [*finished], [*finished.values()]
-        sizes = [self.sizes[index] for index in searches]
-        if not self.selection.reads_text:
-            return self.finish(as_samples(results, max(sizes)), searches)
-        # Each search has drawn enough, so this second walk only cuts the draws and ranks their keys.
-        draws = self._select(
-            as_samples(results), searches, sizes, _no_more, lambda each: each, self.selection
-        )
-        return self.finish(draws, searches)
+        sizes = [self.sizes[index] for index in finished]
+        if self.selection.reads_text:
+            draws, _ = self._walk(finished, sizes, self.selection)
+        else:
+            draws = as_samples([*finished.values()], max(sizes))
+        return self.finish(draws, [*finished])
 
-    def _select(
-        self,
-        draws: Samples,
-        searches: list[int],
-        sizes: list[int],
-        more: More,
-        relayed: Callable[..., Any],
-        selection: Selection,
-    ) -> Samples:
-        """Walk through the draws of some searches. `accept` gets the indices of the whole batch."""
-        inputs = [index // self.repeats for index in searches]
-        functions = {name: relayed(function) for name, function in self._functions.items()}
-        if accept := functions.get("accept"):
+    def _walk(
+        self, results: dict[int, Result], sizes: list[int], selection: Selection
+    ) -> tuple[Samples, int]:
+        """The draws of these searches that make up their keys, and how many more the selection asks for."""
+        inputs, missing = [index // self.repeats for index in results], []
+        functions = dict(self._functions)
+        if accept := functions.get("accept"):  # it gets the indices of the whole batch
             functions["accept"] = lambda place, text: accept(inputs[place], text)
-        return draw_until_distinct(
-            draws,
-            more,
+
+        def end_the_walk(draws: Samples, counts: list[int]) -> Samples:
+            missing.extend(counts)
+            return replace(draws, log_unsampled_mass=draws["log_unsampled_mass"] - math.inf)
+
+        draws = draw_until_distinct(
+            as_samples([*results.values()]),
+            end_the_walk,
             lambda place, tokens: self.text(inputs[place], tokens),
             replace(selection, **functions),
             sizes,
-            earlier=None if self.earlier is None else self.earlier.select(searches),
+            earlier=None if self.earlier is None else self.earlier.select([*results]),
         )
-
-
-def _no_more(draws: Samples, counts: list[int]) -> Samples:
-    """Ends a walk at the last of the draws."""
-    return replace(draws, log_unsampled_mass=draws["log_unsampled_mass"] - math.inf)
+        return draws, sum(missing)

@@ -15,14 +15,16 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from sbs_decode.strategies.rounds.interface import Continuation, Request
 from sbs_decode.strategies.rounds.trie import Node, log_difference, log_sum
 
-Ask = Callable[[list[Request]], list[Sequence[Continuation]]]
+T = TypeVar("T")
+Rounds = Generator[list[Request], list[Sequence[Continuation]], T]
+"""Yields each round's requests, is sent their replies, and returns a result."""
 
 MASS_TOLERANCE = 3e-3
 """The most by which the unsampled mass may be too large, as a share of itself."""
@@ -83,7 +85,7 @@ class _Guess:
 
 
 class Search:
-    """A sample that can grow. If `ask` fails, the next `grow` sends the same requests again."""
+    """A sample that can grow."""
 
     def __init__(self, input_index: int, key: int, earlier: Sequence[Row] = (), threshold: float = 0) -> None:
         self.leaves: list[Leaf] = []
@@ -92,7 +94,6 @@ class Search:
         self._random = random.Random(f"{key} {len(earlier)}")
         self._arrivals: list[tuple[float, int, Any]] = []
         self._order = itertools.count()
-        self._pending: list[tuple[_Unknown, list[Request]]] = []
         if earlier:
             self._restore(earlier, threshold)
         else:
@@ -106,20 +107,15 @@ class Search:
     def log_unsampled_mass(self) -> float:
         return min(0.0, log_sum([region.log_mass for _, _, region in self._arrivals]))
 
-    def grow(self, size: int, ask: Ask) -> None:
+    def grow(self, size: int) -> Rounds[None]:
         """Run rounds until `size` sequences are final, or none is left."""
-        if size <= len(self.leaves) and not self._pending:
+        if size <= len(self.leaves):
             return
-        while True:
-            if not self._pending:
-                regions = self._earliest(size) or self._too_uncertain()
-                self._pending = [(region, self._requests(region)) for region in regions]
-            if not self._pending:
-                return
-            replies = iter(ask([request for _, requests in self._pending for request in requests]))
-            for region, requests in self._pending:
-                self._explore(region, [draw for _ in requests for draw in next(replies)])
-            self._pending = []
+        while regions := self._earliest(size) or self._too_uncertain():
+            requests = [self._requests(region) for region in regions]
+            replies = iter((yield [*itertools.chain(*requests)]))
+            for region, own in zip(regions, requests, strict=True):
+                self._explore(region, [draw for _ in own for draw in next(replies)])
 
     def _earliest(self, size: int) -> list[_Unknown]:
         """Take the sequences that are final. Returns the regions whose arrivals may be among the rest."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 # How far a sum of float32 probabilities may be from the truth, as a share of their total.
@@ -47,7 +47,11 @@ class Node:
 
     def steps(self) -> list[tuple[Node, int]]:
         """The path from the root, as pairs of a prefix and its next token."""
-        return [*self._steps_back()][::-1]
+        steps, node = [], self
+        while node.parent is not None:
+            steps.append((node.parent, node.token))
+            node = node.parent
+        return steps[::-1]
 
     def list_tokens(self, top: Mapping[int, float], log_mass: float) -> dict[int, float]:
         """Take in the likeliest unknown tokens, given the mass of all. Returns those that are possible."""
@@ -76,9 +80,3 @@ class Node:
     def log_residual(self, taken: Collection[int]) -> float:
         """The conditional mass of all next tokens but these."""
         return log_sum([self.log_most, *(each for token, each in self.known.items() if token not in taken)])
-
-    def _steps_back(self) -> Iterator[tuple[Node, int]]:
-        node = self
-        while node.parent is not None:
-            yield node.parent, node.token
-            node = node.parent
