@@ -46,7 +46,7 @@ class Benchmark:
         """Like the other methods: each prompt's distinct outputs and rounds, and the tokens generated."""
         rounds: Counter[int] = Counter()
         lengths = []
-        grow, generate = Search.grow, self.engine.backend.generate
+        grow, generate = Search.grow, self.engine.generate
 
         def counting_rounds(search, size):
             steps, replies = grow(search, size), None
@@ -63,7 +63,7 @@ class Benchmark:
         settings = {"k": self.options.k, "max_new_tokens": self.options.tokens, "temperature": temperature}
         with (
             mock.patch.object(Search, "grow", counting_rounds),
-            mock.patch.object(self.engine.backend, "generate", counting_tokens),
+            mock.patch.object(self.engine, "generate", counting_tokens),
         ):
             samples = sbs_decode.sample(self.engine, self.prompts, seed=0, **settings)
         return samples.valid.sum(1).tolist(), [*rounds.values()], sum(lengths)

@@ -27,7 +27,7 @@ log=$(mktemp)
 # Its sampling defaults are there to be overridden.
 LD_PRELOAD=$venv/lib/libiomp5.so PATH=$venv/bin:$PATH "$VLLM_PYTHON" -m vllm.entrypoints.openai.api_server \
   --model HuggingFaceTB/SmolLM2-135M-Instruct --host 127.0.0.1 --port "$port" --dtype "${DTYPE:-float32}" \
-  --max-model-len 1024 --enforce-eager --logprobs-mode processed_logprobs \
+  --max-model-len 4096 --enforce-eager --logprobs-mode processed_logprobs \
   --override-generation-config '{"temperature": 0.6, "top_p": 0.5, "top_k": 3, "repetition_penalty": 1.3}' \
   > "$log" 2>&1 &
 server=$!

@@ -36,7 +36,13 @@ class FakeVLLM:
     def __init__(self, model, tokenizer, folder):
         self.tokenizer, self.folder = tokenizer, str(folder)
         self.mode, self.max_tokens, self.max_biases = "processed_logprobs", math.inf, 1024
-        self._logits = cache(lambda context: plain_logits(model, context, ())[-1].float())
+        self.cache_config = {
+            "block_size": "16",
+            "user_specified_block_size": "False",
+            "num_gpu_blocks": "728",
+        }
+        self.keeps_ties = True
+        self.logits = cache(lambda context: plain_logits(model, context, ())[-1].float())
         self._log_probs = cache(self._log_probs)
 
     def complete(self, prompt, parameters):
@@ -44,7 +50,7 @@ class FakeVLLM:
         settings = CHECKPOINT_DEFAULTS | parameters
         assert (settings["top_p"], settings["min_p"], settings["repetition_penalty"]) == (1, 0, 1)
         assert len(settings.get("logit_bias", ())) <= self.max_biases
-        seed = settings.get("seed", 0)
+        seed = settings.get("seed") or 0
         return [self._output(prompt, settings, random.Random(seed + index)) for index in range(settings["n"])]
 
     def _output(self, prompt, settings, generator):
@@ -64,15 +70,16 @@ class FakeVLLM:
         return tokens, steps
 
     def _log_probs(self, context, bias, allowed, temperature, top_k):
-        raw = self._logits(context)
+        raw = self.logits(context)
         logits = raw.clone()
         if allowed:
             logits[[token for token in range(len(raw)) if token not in allowed]] = -math.inf
         for token, value in bias:
             logits[token] += value
         logits /= temperature
-        if 0 < top_k < len(raw):
-            logits[logits < logits.topk(top_k).values[-1]] = -math.inf
+        if 0 < top_k < len(raw):  # vLLM's torch code keeps all ties, and its Triton kernel the first ones
+            values, order = logits.sort(descending=True, stable=True)
+            logits[logits < values[top_k - 1] if self.keeps_ties else order[top_k:]] = -math.inf
         by_mode = {"raw_logits": raw, "processed_logits": logits}
         by_mode |= {mode.replace("logits", "logprobs"): each.log_softmax(0) for mode, each in by_mode.items()}
         return logits.softmax(0, dtype=torch.float64).tolist(), {
@@ -86,6 +93,7 @@ class FakeLLM:
     def __init__(self, fake):
         self.fake, self.llm_engine, self.requests = fake, self, {}
         self.model_config = SimpleNamespace(model=fake.folder, max_model_len=MAX_LENGTH, revision=None)
+        self.vllm_config = SimpleNamespace(cache_config=SimpleNamespace(metrics_info=fake.cache_config.copy))
 
     def get_tokenizer(self):
         return self.fake.tokenizer
@@ -157,15 +165,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(401, {"error": "Unauthorized"})
         elif self.path == "/v1/models":
             self.answer(200, {"data": server.cards})
+        elif self.path == "/metrics":
+            labels = ",".join(f'{name}="{value}"' for name, value in server.fake.cache_config.items())
+            self.answer(200, f"# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{labels}}} 1.0\n")
         elif self.path == "/tokenize":
             self.answer(
                 200, {"tokens": server.fake.tokenizer.encode(body["prompt"], add_special_tokens=False)}
             )
         else:
             outputs = enumerate(server.fake.complete(body["prompt"], body))
-            self.answer(200, {"choices": [_choice(index, *output) for index, output in outputs][::-1]})
+            self.answer(200, {"choices": [choice(index, *output) for index, output in outputs][::-1]})
 
 
-def _choice(index, tokens, steps):
+def choice(index, tokens, steps):
     top = [{f"token_id:{token}": max(each, -9999.0) for token, each in step.items()} for step in steps]
     return {"index": index, "token_ids": tokens, "logprobs": {"top_logprobs": top}}

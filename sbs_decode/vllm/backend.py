@@ -1,13 +1,14 @@
 """What a server and an engine in the process have in common."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sbs_decode.errors import InputError
+from sbs_decode.errors import EngineError, InputError
 
 # vLLM takes a setting that a request leaves out from the checkpoint or from its own command line.
 NEUTRAL: dict[str, Any] = {
+    "n": 1,
     "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,
@@ -22,6 +23,8 @@ NEUTRAL: dict[str, Any] = {
 }
 BAN = -100.0
 """The lowest `logit_bias` that vLLM takes."""
+_LEAST_LOG_PROB = -104.0  # float32 holds no smaller probability, so such a token is never drawn
+_ROUNDING = 1e-3
 
 
 class Output(NamedTuple):
@@ -30,38 +33,32 @@ class Output(NamedTuple):
     """For each step, those of the token drawn and of the likeliest ones."""
 
 
-class Backend(Protocol):
-    model: str
-    """The name under which the model is served."""
-    checkpoint: str
-    """Where the engine loaded it from."""
-    max_length: int
-    """The most tokens that a prompt and its output may have together."""
-
-    def generate(self, prompt: Sequence[int], parameters: Mapping[str, Any]) -> list[Output]:
-        """The outputs of one request, under fields of vLLM's `SamplingParams`. It is safe across threads."""
-
-    def check_tokenizer(self, tokenizer: Any) -> None:
-        """Refuse a tokenizer that is not the engine's."""
-
-    def in_use(self) -> AbstractContextManager[None]:
-        """Stands around calls of `generate`. Requests that are left over at its end may be given up."""
+Generate = Callable[[Sequence[int], Mapping[str, Any]], list[Output]]
+"""The outputs of a prompt under fields of vLLM's `SamplingParams`. It is safe across threads."""
 
 
-def check_log_prob_mode(generate: Any) -> None:
+def check_output(output: Output, vocab_size: int) -> None:
+    """Refuse an output that no distribution could have given."""
+    if not 0 < len(output.tokens) == len(output.log_probs):
+        raise EngineError("vLLM sent an output without its tokens or their log-probabilities")
+    for token, step in zip(*output, strict=True):
+        total = sum(math.exp(min(each, 1.0)) for each in step.values())  # NaN stays NaN
+        least = 1 - _ROUNDING if -math.inf in step.values() else 0  # then all possible tokens are listed
+        are_tokens = all(type(each) is int and 0 <= each < vocab_size for each in (token, *step))
+        if not (
+            are_tokens and step.get(token, -math.inf) > _LEAST_LOG_PROB and least <= total < 1 + _ROUNDING
+        ):
+            raise EngineError(f"vLLM sent an impossible reply: token {token} with log-probabilities {step}")
+
+
+def check_log_prob_mode(generate: Generate) -> None:
     """Refuse an engine that does not report the distribution that it samples, or that cannot ban tokens.
 
     With two tokens allowed and one of them banned, the other has a log-probability of 0, whatever its bias.
     """
-    probe = {
-        "allowed_token_ids": [0, 1],
-        "logit_bias": {0: BAN, 1: 1.0},
-        "max_tokens": 1,
-        "logprobs": 2,
-        "n": 1,
-    }
+    probe = {"allowed_token_ids": [0, 1], "logit_bias": {0: BAN, 1: 1.0}, "max_tokens": 1, "logprobs": 2}
     [output] = generate([0], NEUTRAL | probe)
-    log_probs = output.log_probs[0]
+    log_probs = next(iter(output.log_probs), {})
     if not (abs(log_probs.get(1, 1.0)) < 1e-6 and log_probs.get(0, 0.0) < BAN / 5):
         raise InputError(
             "vLLM does not report the log-probabilities that it samples from: start the server with "

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import StopStringCriteria
@@ -11,13 +11,20 @@ from transformers import StopStringCriteria
 from sbs_decode.errors import EngineError, InputError
 from sbs_decode.strategies.rounds import Continuation, Request
 from sbs_decode.strategies.rounds.trie import log_difference, log_sum
-from sbs_decode.vllm.backend import BAN, NEUTRAL, Output
+from sbs_decode.vllm.backend import BAN, NEUTRAL, Output, check_output
 from sbs_decode.vllm.engine import VLLM
 
 # vLLM's limits on `logit_bias` and `stop`.
 _MAX_BANNED = 1024
 _MAX_STOP_STRINGS = 4
 _MAX_REDRAWS = 1000
+_TIE = 0.01  # more than float32's rounding of a log-probability at the lowest temperature
+
+
+class _Step(NamedTuple):
+    token: int
+    log_prob: float
+    top: dict[int, float]
 
 
 class Continuer:
@@ -25,7 +32,7 @@ class Continuer:
     It is told of the ends only to save work, and is asked for more if it stops early."""
 
     def __init__(self, engine: VLLM, prompts: Sequence[list[int]], settings: Mapping[str, Any]) -> None:
-        self._generate, self._listed, self._prompts = engine.backend.generate, engine.top_log_probs, prompts
+        self._engine, self._listed, self._prompts = engine, engine.top_log_probs, prompts
         self._limit, self._ends = settings["max_new_tokens"], set(settings["eos_token_id"])
         self._temperature, self._top_k = settings["temperature"], settings.get("top_k", 0)
         self._support = min(self._top_k or engine.vocab_size, engine.vocab_size)
@@ -47,79 +54,79 @@ class Continuer:
         context, room = [*prompt, *request.prefix], self._limit - len(request.prefix)
         seeds = random.Random(request.seed)
         if request.banned:
-            first = self._first_token(context, request.banned, seeds)
-            return [] if first is None else [self._finished(context, room, first, seeds)]
+            first = self._first_step(context, request.banned, seeds)
+            return [self._finished(context, room, seeds, *first)] if first else []
         if request.prefix and self._end(context[:-1], context[-1:]):
             return [Continuation([], [], [])] * request.n
         if room == 0:
             return [Continuation([], [], [], truncated=True)] * request.n
-        outputs = self._ask(context, seeds, n=request.n, max_tokens=room)
-        return [self._finished(context, room, self._draw(output), seeds) for output in outputs]
+        draws = self._draw(context, seeds, n=request.n, max_tokens=room)
+        return [self._finished(context, room, seeds, steps) for steps in draws]
 
     def _finished(
-        self, context: list[int], room: int, draw: Continuation, seeds: random.Random
+        self, context: list[int], room: int, seeds: random.Random, steps: list[_Step], log_mass: float = 0.0
     ) -> Continuation:
-        """The draw, cut or continued to its end."""
-        tokens, log_probs, tops = [*draw.tokens], [*draw.log_probs], [*draw.top_log_probs]
-        while not (end := self._end(context, tokens)) and len(tokens) < room:
-            [output] = self._ask(context + tokens, seeds, n=1, max_tokens=room - len(tokens))
-            more = self._draw(output)
-            tokens, log_probs, tops = (
-                [*tokens, *more.tokens],
-                [*log_probs, *more.log_probs],
-                [*tops, *more.top_log_probs],
-            )
-        length = end or room
-        return Continuation(
-            tokens[:length], log_probs[:length], tops[:length], not end, draw.log_allowed_mass
-        )
+        """The steps, cut or continued to their end."""
+        while not (end := self._end(context, drawn := [step.token for step in steps])) and len(steps) < room:
+            steps += self._draw(context + drawn, seeds, max_tokens=room - len(steps))[0]
+        tokens, log_probs, tops = zip(*steps[: end or room], strict=True)
+        return Continuation(tokens, log_probs, tops, not end, log_mass)
 
-    def _first_token(
+    def _first_step(
         self, context: list[int], banned: Mapping[int, float], seeds: random.Random
-    ) -> Continuation | None:
-        """One token that is not banned. A bias would apply at every later step too, so it goes alone."""
-        if len(banned) >= self._support:
-            return None
+    ) -> tuple[list[_Step], float] | None:
+        """One step to a token that is not banned, and the log of the mass of all such tokens.
+
+        A bias would apply at every later step too, so this one goes alone. It comes before top-k, so k is
+        lowered by the number of biased tokens. That could drop tokens that tie with a biased one at the cut.
+        So the least likely ones stay unbiased, until a reply shows that no allowed token is as likely.
+        """
         by_rank = sorted(banned, key=banned.__getitem__, reverse=True)
-        biased, unbiased = by_rank[:_MAX_BANNED], by_rank[_MAX_BANNED:]
-        # The bias comes before top-k, where the banned tokens leave their places to others.
-        ban = {"logit_bias": dict.fromkeys(biased, BAN), "top_k": max(0, self._top_k - len(biased))}
+        known = by_rank[-1]
+        tied = [each for each in banned.values() if self._top_k and each < banned[known] + _TIE]
         for _ in range(_MAX_REDRAWS):
-            [output] = self._ask(context, seeds, n=1, max_tokens=1, **ban)
-            if output.tokens[0] not in banned:
+            if len(banned) - len(tied) >= self._support:
+                return None
+            biased = by_rank[: min(len(banned) - len(tied), _MAX_BANNED)]
+            ban = {"logit_bias": dict.fromkeys(biased, BAN), "top_k": max(0, self._top_k - len(biased))}
+            [[(token, log_prob, top), *_]] = self._draw(context, seeds, max_tokens=1, **ban)
+            if token not in banned:
                 break
+            # There is no room for half a further token of that probability.
+            if log_sum([*tied, banned[known] - math.log(2)]) + log_prob - banned[token] > 0:
+                tied = []
         else:
             raise EngineError(f"vLLM can ban {_MAX_BANNED} tokens, too few for this sample: lower k")
 
         # The reply is renormalised. Its true scale follows from the odds against a token that is known.
-        [token], [log_prob], [top], *_ = self._draw(output)
-        known = by_rank[-1]
-        [pair] = self._generate(
-            context, NEUTRAL | {"allowed_token_ids": [token, known], "max_tokens": 1, "logprobs": 2, "n": 1}
+        [pair] = self._ask(
+            context, NEUTRAL | {"allowed_token_ids": [token, known], "max_tokens": 1, "logprobs": 2}
         )
-        log_odds = (pair.log_probs[0][token] - pair.log_probs[0][known]) / self._temperature
-        log_scale = banned[known] + log_odds - log_prob
+        log_odds = pair.log_probs[0].get(token, math.nan) - pair.log_probs[0].get(known, math.nan)
+        if not math.isfinite(log_odds):
+            raise EngineError(f"vLLM sent an impossible reply: it rules out token {token} or {known} now")
+        log_scale = banned[known] + log_odds / self._temperature - log_prob
         top = {
             each: value + log_scale for each, value in top.items() if each not in banned or value == -math.inf
         }
-        log_mass = log_difference(log_scale, log_sum([banned[each] for each in unbiased]))
-        return Continuation([token], [log_prob + log_scale], [top], log_allowed_mass=log_mass)
+        log_unbiased = log_sum([banned[each] for each in by_rank[len(biased) :]])
+        return [_Step(token, log_prob + log_scale, top)], log_difference(log_scale, log_unbiased)
 
-    def _ask(self, context: list[int], seeds: random.Random, **parameters: Any) -> list[Output]:
+    def _draw(self, context: list[int], seeds: random.Random, **parameters: Any) -> list[list[_Step]]:
         # vLLM gives the n outputs of a request the seeds that follow its own.
-        outputs = self._generate(context, self._parameters | parameters | {"seed": seeds.getrandbits(62)})
-        if not all(output.tokens for output in outputs):
-            raise EngineError("vLLM aborted a request before its first token")
+        outputs = self._ask(context, self._parameters | parameters | {"seed": seeds.getrandbits(62)})
+        return [[*map(self._step, *output)] for output in outputs]
+
+    def _ask(self, context: list[int], parameters: dict[str, Any]) -> list[Output]:
+        outputs = self._engine.generate(context, parameters)
+        for output in outputs:
+            check_output(output, self._engine.vocab_size)
         return outputs
 
-    def _draw(self, output: Output) -> Continuation:
-        log_probs, tops = [], []
-        for token, step in zip(*output, strict=True):
-            log_probs.append(step[token])
-            # The token that was drawn is an extra entry if it is not among the likeliest.
-            is_extra = len(step) > self._listed
-            tops.append({each: value for each, value in step.items() if each != token} if is_extra else step)
-        return Continuation(output.tokens, log_probs, tops)
+    def _step(self, token: int, listed: dict[int, float]) -> _Step:
+        # The token that was drawn is an extra entry if it is not among the likeliest.
+        log_prob = listed.pop(token) if len(listed) > self._listed else listed[token]
+        return _Step(token, log_prob, listed)
 
     def _end(self, context: list[int], tokens: list[int]) -> int | None:
         """How many of the tokens there are up to the first EOS or the end of the first stop string."""

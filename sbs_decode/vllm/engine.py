@@ -8,9 +8,10 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from sbs_decode.core.checks import check_count
 from sbs_decode.errors import InputError, InputTypeError, UnsupportedError
 from sbs_decode.strategies.rounds.batch import DEFAULT_CONCURRENCY
-from sbs_decode.vllm.backend import Backend, check_log_prob_mode
+from sbs_decode.vllm.backend import check_log_prob_mode
 from sbs_decode.vllm.in_process import InProcess
 from sbs_decode.vllm.server import Server
+from sbs_decode.vllm.throttle import throttled
 
 
 class VLLM:
@@ -23,7 +24,8 @@ class VLLM:
             no weights. By default it is the one that the engine names.
         api_key: By default, the environment's `VLLM_API_KEY`.
         concurrency: The most requests that are in flight at once. One request holds up to k sequences.
-        timeout: The seconds that the server may take over a request, its wait in the queue included.
+        timeout: The seconds that the server may take over a whole reply, its wait in the queue included.
+            No pause between two tries is longer.
         retries: How often a request is sent again after a timeout, a lost connection or a busy server.
         top_log_probs: How many of each step's likeliest tokens to ask for. More save requests, and take
             longer to send. It has no effect on the distribution.
@@ -47,7 +49,7 @@ class VLLM:
         if not timeout > 0:
             raise InputError(f"timeout must be a number of seconds above 0, got {timeout!r}")
         self.concurrency, self.top_log_probs = concurrency, top_log_probs
-        self.backend: Backend
+        self.backend: Server | InProcess
         revision = tokenizer = None
         if isinstance(target, str):
             api_key = os.environ.get("VLLM_API_KEY") if api_key is None else api_key
@@ -70,7 +72,12 @@ class VLLM:
         if config.is_encoder_decoder:
             raise UnsupportedError("an encoder-decoder model cannot take a prefix of its output as a prompt")
         self.vocab_size: int = config.get_text_config().vocab_size
-        self.backend.check_tokenizer(self.tokenizer)
+        if isinstance(self.backend, Server):
+            self.backend.check_tokenizer(self.tokenizer)
+            cache_config = self.backend.cache_config()
+        else:
+            cache_config = target.llm_engine.vllm_config.cache_config.metrics_info()
+        self.generate = throttled(self.backend.generate, cache_config)
 
     def __repr__(self) -> str:
         return f"VLLM({getattr(self.backend, 'url', 'LLM')}, model={self.backend.model!r})"

@@ -1,12 +1,15 @@
 """A vLLM server, through its completions API."""
 
-import json
 import math
+import re
+import socket
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import urllib3
+from urllib3.connection import HTTPConnection
 from urllib3.exceptions import HTTPError, LocationParseError, MaxRetryError
 
 from sbs_decode.errors import EngineError, InputError
@@ -20,8 +23,32 @@ _MAX_QUOTED = 400
 _PROBE_TEXT = "Zwölf naïve quails, 1234 → 東京.\n"
 
 
+class _WithDeadline(HTTPConnection):
+    """urllib3 times each read alone, so a reply that drips would never time out."""
+
+    def getresponse(self) -> Any:
+        sock, is_late = self.sock, threading.Event()
+
+        def hang_up() -> None:
+            is_late.set()
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(min(self.timeout, threading.TIMEOUT_MAX), hang_up)  # type: ignore
+        timer.daemon = True
+        timer.start()
+        try:
+            return super().getresponse()  # it reads the body too
+        finally:
+            timer.cancel()
+            if is_late.is_set():
+                raise TimeoutError
+
+
 class Server:
     """It talks to the given URL alone: it follows no redirect, and reads no proxy from the environment."""
+
+    in_use = nullcontext
 
     def __init__(
         self, url: str, model: str | None, api_key: str | None, connections: int, timeout: float, retries: int
@@ -31,18 +58,19 @@ class Server:
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise InputError("the API key holds a character that cannot be sent in a header")
         self._headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
-        self._pool = urllib3.PoolManager(
-            maxsize=connections, timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_TIMEOUT), read=timeout)
-        )
+        limits = urllib3.Timeout(connect=min(timeout, _CONNECT_TIMEOUT), read=timeout)
+        self._pool = urllib3.connection_from_url(self.url, maxsize=connections, timeout=limits)
+        self._pool.ConnectionCls = type("Connection", (_WithDeadline, self._pool.ConnectionCls), {})
         # A request holds its seed, so another try draws the same outputs, however long they are.
         self._retry = urllib3.Retry(
             total=retries,
             allowed_methods=None,
             status_forcelist=_TRANSIENT_STATUSES,
             backoff_factor=0.5,
-            backoff_max=_MAX_PAUSE,
+            backoff_max=min(timeout, _MAX_PAUSE),
             backoff_jitter=0.5,
             raise_on_status=False,
+            respect_retry_after_header=False,
         )
         # A server that is not there at the start is most likely a wrong URL, and is not waited for.
         listing = self._send("/v1/models", None, self._retry.new(connect=min(retries, 1)))
@@ -60,17 +88,21 @@ class Server:
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         body = {"model": self.model, "prompt": _PROBE_TEXT, "add_special_tokens": False}
-        # A gateway may pass on only the OpenAI routes.
-        response = self._send("/tokenize", body, self._retry, also_fine=(403, 404, 405))
-        with self._reading("tokens"):
-            tokens = response.json()["tokens"] if response.status == 200 else None
+        tokens = None
+        with suppress(EngineError), self._reading("tokens"):  # a gateway may pass on only the OpenAI routes
+            tokens = self._send("/tokenize", body, self._retry).json()["tokens"]
         if tokens not in (None, tokenizer.encode(_PROBE_TEXT, add_special_tokens=False)):
             raise InputError(
                 f"the tokenizer of {tokenizer.name_or_path!r} is not that of {self.model!r} at {self.url}"
             )
 
-    def in_use(self) -> nullcontext[None]:
-        return nullcontext()
+    def cache_config(self) -> dict[str, str]:
+        """The settings of its cache, as its metrics show them. They are empty if it hides those."""
+        metrics = ""
+        with suppress(EngineError):
+            metrics = self._send("/metrics", None, self._retry.new(total=1)).data.decode(errors="replace")
+        labels = "".join(re.findall(r"^vllm:cache_config_info.*", metrics, re.MULTILINE))
+        return dict(re.findall(r'(\w+)="([^"]*)"', labels))
 
     def _complete(self, prompt: Sequence[int], parameters: Mapping[str, Any]) -> tuple[list[Output], bool]:
         ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -81,23 +113,26 @@ class Server:
             outputs = [_output(choices[index]) for index in range(parameters["n"])]
         return outputs, bool(response.retries and response.retries.history)
 
-    def _send(
-        self, path: str, body: Any, retry: urllib3.Retry, also_fine: Sequence[int] = ()
-    ) -> urllib3.BaseHTTPResponse:
-        method = "GET" if body is None else "POST"
+    def _send(self, path: str, body: Any, retry: urllib3.Retry) -> urllib3.BaseHTTPResponse:
+        method, target = (
+            "GET" if body is None else "POST",
+            urllib3.util.parse_url(self.url + path).request_uri,
+        )
         try:
             response = self._pool.request(
-                method, self.url + path, json=body, headers=self._headers, retries=retry, redirect=False
+                method, target, json=body, headers=self._headers, retries=retry, redirect=False
             )
         except HTTPError as error:
             cause = self._quoted(str(error.reason if isinstance(error, MaxRetryError) else error))
             raise EngineError(f"the server at {self.url} does not answer: {cause}") from None
-        if response.status == 200 or response.status in also_fine:
+        if response.status == 200:
             return response
         if response.status in (401, 403):
             problem = "refuses the API key" if self._api_key else "needs an API key: set VLLM_API_KEY"
             raise EngineError(f"the server at {self.url} {problem}")
-        detail = response.get_redirect_location() or _error_message(response.data)
+        detail = response.get_redirect_location() or response.data.decode(errors="replace")
+        with suppress(LookupError, TypeError, ValueError):  # a proxy's page lacks this form
+            detail = str(response.json()["error"]["message"])
         raise EngineError(
             f"the server at {self.url} answered {path} with status {response.status}: {self._quoted(detail)}"
         )
@@ -147,19 +182,9 @@ def _base_url(url: str) -> str:
 def _output(choice: Mapping[str, Any]) -> Output:
     log_probs = [
         {
-            int(name.removeprefix("token_id:")): value if value > _MINUS_INFINITY else -math.inf
+            int(name.removeprefix("token_id:")): -math.inf if value <= _MINUS_INFINITY else value
             for name, value in step.items()
         }
         for step in choice["logprobs"]["top_logprobs"]
     ]
-    tokens = choice["token_ids"]
-    if not all(token in step for token, step in zip(tokens, log_probs, strict=True)):
-        raise ValueError("a token has no log-probability")
-    return Output(tokens, log_probs)
-
-
-def _error_message(body: bytes) -> str:
-    try:
-        return str(json.loads(body)["error"]["message"])
-    except (LookupError, TypeError, ValueError):  # not vLLM's own, such as a proxy's page
-        return body.decode(errors="replace")
+    return Output([*choice["token_ids"]], log_probs)

@@ -49,8 +49,9 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
         if name not in SUPPORTED and not _is_off(name, value):
             reason = _REASONS.get(name, f"it takes only {', '.join(SUPPORTED)}")
             raise UnsupportedSettingError(f"`{name}` cannot be used with vLLM: {reason}")
-    for name in _REFUSED_FROM_CHECKPOINT:
-        if name not in given and not _is_off(name, getattr(defaults, name, None)):
+    refused = [name for name in _REFUSED_FROM_CHECKPOINT if not _is_off(name, getattr(defaults, name, None))]
+    for name in refused:
+        if name not in given:
             raise UnsupportedSettingError(
                 f"the checkpoint sets `{name}`, which cannot be used with vLLM: pass `{name}=None`"
             )
@@ -64,9 +65,12 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
         check_count("eos_token_id", token, least=0)
     if not all(isinstance(stop, str) and stop for stop in stops):
         raise InputError(f"stop_strings must be texts that are not empty, got {stops!r}")
+    if (limit := value_of("max_new_tokens")) is None:
+        limit = default_max_new_tokens(engine.backend.max_length, is_encoder_decoder=False)
+    check_count("max_new_tokens", limit)
     pads = (value_of("pad_token_id"), engine.tokenizer.pad_token_id, *ends, 0)
     settings = {
-        "max_new_tokens": output_limit(engine, value_of("max_new_tokens")),
+        "max_new_tokens": int(limit),
         "temperature": _temperature(given.get("temperature")),
         "eos_token_id": ends,
         "pad_token_id": next(token for token in pads if token is not None),
@@ -76,16 +80,7 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
         settings["top_k"] = int(top_k)
     if stops or getattr(defaults, "stop_strings", None):
         settings["stop_strings"] = stops
-    return settings | {
-        name: None for name in _REFUSED_FROM_CHECKPOINT if not _is_off(name, getattr(defaults, name, None))
-    }
-
-
-def output_limit(engine: VLLM, max_new_tokens: int | None) -> int:
-    if max_new_tokens is None:
-        return default_max_new_tokens(engine.backend.max_length, is_encoder_decoder=False)
-    check_count("max_new_tokens", max_new_tokens)
-    return int(max_new_tokens)
+    return settings | dict.fromkeys(refused)
 
 
 def _temperature(value: Any) -> float:

@@ -97,6 +97,14 @@ def test_a_seed_repeats_the_sample_and_texts_can_be_selected(engine):
     assert again.sequences.equal(samples.sequences)
 
 
+@pytest.mark.parametrize(("count", "length", "k"), [(200, 40, 2), (2, 300, 8), (3, 2100, 1)])
+def test_a_load_beyond_one_step_leaves_the_server_up(engine, smollm, count, length, k):
+    prompts = torch.randint(100, 40_000, (count, length), generator=torch.Generator().manual_seed(0))
+    samples = sbs_decode.sample(engine, prompts, k=k, seed=0, max_new_tokens=2)
+    assert samples.valid.all()
+    assert_rescores(smollm[0], prompts[-1:].tolist(), samples.select([count - 1]), tolerance=1e-2)
+
+
 def test_the_manuals_example():
     [example, *_] = re.findall(
         r"^```py\n(.*?)^```", (ROOT / "docs/how-to/vllm.md").read_text("utf-8"), re.DOTALL | re.MULTILINE

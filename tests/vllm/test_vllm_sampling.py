@@ -9,6 +9,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fake_vllm import FakeLLM, FakeVLLM
+from hypothesis import HealthCheck, given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 from toys import assert_follows, drawn, ordered_pair_distribution, padded_batch
 from transformers import GenerationConfig
 
@@ -97,6 +100,46 @@ def test_pairs_follow_the_distribution_through_bans(engine, tiny_checkpoint, set
     }
     first = sbs_decode.sample(engine, [PROMPT] * 1000, k=1, seed=0, max_new_tokens=2, **settings)
     samples = sbs_decode.extend(engine, first, [PROMPT] * 1000, n=1)
+    assert_follows([*map(tuple, drawn(samples))], ordered_pair_distribution(distribution))
+
+
+def with_logits(llm, logits, keeps_ties):
+    """An engine that has these logits after every prefix."""
+    fake = FakeVLLM(None, llm.fake.tokenizer, llm.fake.folder)
+    fake.logits, fake.keeps_ties = lambda context: torch.tensor(logits).float(), keeps_ties
+    return FakeLLM(fake)
+
+
+@hypothesis_settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.integers(0, 2), min_size=6, max_size=6),
+    st.integers(1, 5),
+    st.booleans(),
+    st.sampled_from([0.02, 1.0]),
+    st.integers(1, 3),
+)
+def test_top_k_with_ties_keeps_the_tokens_that_vllm_keeps(
+    llm, logits, top_k, keeps_ties, temperature, listed
+):
+    ranked = sorted(range(6), key=lambda token: -logits[token])
+    kept = (
+        [each for each in ranked if logits[each] >= logits[ranked[top_k - 1]]]
+        if keeps_ties
+        else ranked[:top_k]
+    )
+    log_probs = (torch.tensor(logits)[kept] / temperature).log_softmax(0).tolist()
+    expected = {(token,): (each, token != 1) for token, each in zip(kept, log_probs, strict=True)}
+    engine = sbs_decode.VLLM(with_logits(llm, logits, keeps_ties), top_log_probs=listed, concurrency=2)
+    arguments = {"seed": 0, "top_k": top_k, "temperature": temperature, "max_new_tokens": 1}
+    assert_same_outcomes(sbs_decode.sample(engine, [PROMPT], k=7, **arguments), expected)
+
+
+def test_pairs_follow_the_distribution_through_a_tied_cut(llm):
+    logits = [1, 1, 3, 1, 0, 1]
+    engine = sbs_decode.VLLM(with_logits(llm, logits, keeps_ties=True), top_log_probs=2)
+    samples = sbs_decode.sample(engine, [PROMPT], k=2, repeats=600, seed=0, top_k=2, max_new_tokens=1)
+    log_total = math.log(4 * math.e + math.e**3)
+    distribution = {(token,): each - log_total for token, each in enumerate(logits) if each}
     assert_follows([*map(tuple, drawn(samples))], ordered_pair_distribution(distribution))
 
 

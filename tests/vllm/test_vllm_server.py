@@ -1,16 +1,19 @@
 """The client, against a stand-in server that fails in the ways that real ones do."""
 
+import math
 import pickle
 import random
 import threading
 import time
+from contextlib import suppress
 
 import pytest
-from fake_vllm import FakeServer
+from fake_vllm import FakeServer, choice
 from toys import assert_rescores
 
 import sbs_decode
 from sbs_decode.errors import EngineError, InputError, InputTypeError, UnfinishedError
+from sbs_decode.vllm import throttle
 
 PROMPTS = ["a", "b", "c", "ab", "ca", "cb"]
 KEY = "secret-0123"
@@ -72,7 +75,7 @@ def test_a_server_may_restart_but_not_with_other_flags(vllm_server, mode):
 
 
 def test_finished_inputs_are_kept_and_the_rest_resume(vllm_server):
-    engine = sbs_decode.VLLM(vllm_server.url, concurrency=2, retries=1)
+    engine = sbs_decode.VLLM(vllm_server.url, concurrency=1, retries=1)
     expected = sample(engine)
     vllm_server.interfere = lambda handler, body: (
         body["prompt"][0] == 4 and handler.answer(500, {"error": {"message": "EngineCore died"}})
@@ -80,7 +83,7 @@ def test_finished_inputs_are_kept_and_the_rest_resume(vllm_server):
     with pytest.raises(UnfinishedError, match="status 500: EngineCore died") as caught:
         sample(engine)
     error = caught.value
-    assert error.finished[:3] == [0, 1, 2]
+    assert error.finished == [0, 1, 2]
     assert error.samples.sequences.equal(expected.select(error.finished).sequences)
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
 
@@ -96,6 +99,91 @@ def test_a_request_that_always_times_out_is_an_error(vllm_server):
         sbs_decode.sample(engine, "a", k=2)
     first, second = (body for *_, body in vllm_server.seen if is_sampling(body))
     assert first == second
+
+
+def drip(handler, start):
+    with suppress(OSError):
+        handler.wfile.write(start)
+        for _ in range(100):
+            time.sleep(0.05)
+            handler.wfile.write(b" ")
+    return True
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (lambda handler: handler.answer(503, "busy", **{"Retry-After": 5}), "status 503"),
+        (lambda handler: drip(handler, b"HTTP/1.1 200 OK\r\nContent-Length: 999\r\n\r\n"), "timed out"),
+        (lambda handler: drip(handler, b"HTTP/1.0 200 OK\r\n\r\n"), "timed out"),
+        (lambda handler: drip(handler, b"HTTP/1.1 200 OK\r\nServer:"), "timed out"),
+    ],
+    ids=["Retry-After", "a body", "a body of no stated length", "a header"],
+)
+def test_a_wait_is_bounded_by_the_timeout_and_the_retries(vllm_server, reply, message):
+    engine = sbs_decode.VLLM(vllm_server.url, timeout=0.3, retries=1, concurrency=1)
+    vllm_server.interfere = lambda handler, body: is_sampling(body) and reply(handler)
+    start = time.monotonic()
+    with pytest.raises(UnfinishedError, match=message):
+        sbs_decode.sample(engine, PROMPTS, k=3000)  # each takes many requests
+    assert time.monotonic() - start < 4
+
+
+@pytest.mark.parametrize(
+    ("token", "listed"),
+    [
+        *((2, {2: value}) for value in (math.nan, -9999.0, -500.0, 0.5, 5.0, math.inf)),
+        (2, {2: -1.0, 3: math.nan}),
+        (2, {2: -0.1, 3: -0.1}),
+        (2, {2: -1.0, 3: -9999.0}),  # nothing else is possible, and yet most of the mass is missing
+        (2, {3: -1.0}),
+        (6, {6: -1.0}),
+        (2.0, {2: -1.0}),
+    ],
+    ids=str,
+)
+def test_an_impossible_reply_is_an_error(vllm_server, token, listed):
+    engine = sbs_decode.VLLM(vllm_server.url)
+    vllm_server.interfere = lambda handler, body: (
+        is_sampling(body) and handler.answer(200, {"choices": [choice(0, [token], [listed])]})
+    )
+    with pytest.raises(EngineError, match="impossible reply"):
+        sbs_decode.sample(engine, "a", k=1, max_new_tokens=1)
+
+
+@pytest.mark.parametrize("blocks", [728, 12])
+def test_a_cpu_gets_no_more_than_a_step_and_its_cache_hold(vllm_server, monkeypatch, blocks):
+    monkeypatch.setattr(throttle, "_BUDGET", 40)
+    expected, in_flight, loads = sample(sbs_decode.VLLM(vllm_server.url)), [], []
+    vllm_server.fake.cache_config |= {"block_size": "128", "num_gpu_blocks": str(blocks)}
+    engine = sbs_decode.VLLM(vllm_server.url)
+
+    def measure(handler, body):
+        in_flight.append(body)
+        requests = [(each["n"], len(each["prompt"])) for each in in_flight.copy()]
+        loads.append((sum(n for n, _ in requests), sum(n * length for n, length in requests)))
+        time.sleep(0.005)
+        in_flight.remove(body)
+
+    vllm_server.interfere = measure
+    assert sample(engine).tokens.equal(expected.tokens)
+    sbs_decode.sample(engine, ["a" * 10, "b" * 15], k=8, seed=0, max_new_tokens=3)
+    sequences, tokens = map(max, zip(*loads, strict=True))
+    assert 1 < sequences <= blocks
+    assert tokens <= 40
+
+
+def test_a_prompt_that_a_cpu_must_split_has_no_seed(vllm_server, monkeypatch):
+    monkeypatch.setattr(throttle, "_BUDGET", 10)
+    vllm_server.fake.cache_config["block_size"] = "128"
+    sbs_decode.sample(sbs_decode.VLLM(vllm_server.url), ["a" * 9, "a" * 11], k=1, max_new_tokens=1)
+    seeds = {len(body["prompt"]): body["seed"] for *_, body in vllm_server.seen if is_sampling(body)}
+    assert seeds[11] is None is not seeds[9]
+
+
+def test_a_gateway_may_pass_on_only_the_openai_routes(vllm_server):
+    vllm_server.interfere = lambda handler, body: "/v1/" not in handler.path and handler.answer(404, "")
+    assert sample(sbs_decode.VLLM(vllm_server.url)).valid.all()
 
 
 def test_a_server_that_is_down_is_named(vllm_server):
