@@ -12,7 +12,7 @@ from sbs_decode.text.languages import Languages
 from sbs_decode.text.model import TextModel, line_seed
 from sbs_decode.text.prompts import Prompt
 from sbs_decode.vllm.engine import VLLM
-from sbs_decode.vllm.sampling import sample_each
+from sbs_decode.vllm.sampling import new_batch
 from sbs_decode.vllm.settings import settings_in_force
 
 
@@ -42,10 +42,6 @@ class ServedModel(TextModel):
     ) -> None:
         """Call `report` with each line as soon as it is done."""
         if prompts:
-            sample_each(
-                self.model,
-                [prompt.ids for prompt in prompts],
-                lambda index, samples: report(prompts[index], samples),
-                seed=[line_seed(seed, prompt.line, prompt.ids) for prompt in prompts],
-                **settings,
-            )
+            seeds = [line_seed(seed, prompt.line, prompt.ids) for prompt in prompts]
+            batch = new_batch(self.model, [prompt.ids for prompt in prompts], seed=seeds, **settings)
+            batch.run_each(lambda index, samples: report(prompts[index], samples))

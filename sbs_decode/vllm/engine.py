@@ -1,6 +1,9 @@
 """`VLLM`: what `sample` takes in place of a model."""
 
+import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
@@ -46,7 +49,7 @@ class VLLM:
         check_count("concurrency", concurrency)
         check_count("retries", retries, least=0)
         check_count("top_log_probs", top_log_probs)
-        if not timeout > 0:
+        if not 0 < timeout < math.inf:
             raise InputError(f"timeout must be a number of seconds above 0, got {timeout!r}")
         self.concurrency, self.top_log_probs = concurrency, top_log_probs
         self.backend: Server | InProcess
@@ -59,8 +62,8 @@ class VLLM:
             revision = target.llm_engine.model_config.revision
         else:
             raise InputTypeError(f"VLLM takes a URL or a `vllm.LLM`, got a {type(target).__name__}")
-        with self.backend.in_use():
-            check_log_prob_mode(self.backend.generate)
+        with self.in_use():  # a wrong mode shows before anything is downloaded
+            pass
 
         name = str(checkpoint or self.backend.checkpoint)
         try:
@@ -78,6 +81,13 @@ class VLLM:
         else:
             cache_config = target.llm_engine.vllm_config.cache_config.metrics_info()
         self.generate = throttled(self.backend.generate, cache_config)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Stands around requests. It probes first, as a server may have restarted with other flags."""
+        with self.backend.in_use():
+            check_log_prob_mode(self.backend.generate)
+            yield
 
     def __repr__(self) -> str:
         return f"VLLM({getattr(self.backend, 'url', 'LLM')}, model={self.backend.model!r})"

@@ -4,8 +4,6 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from sbs_decode.core.checks import as_python
 from sbs_decode.errors import InputError, InputTypeError, PositionLimitError
 from sbs_decode.text.languages import Languages
@@ -18,20 +16,19 @@ def encode_prompts(engine: VLLM, inputs: Any, attention_mask: Any, max_new_token
     if isinstance(inputs, Mapping) and "input_ids" in inputs:
         inputs, attention_mask = inputs["input_ids"], inputs.get("attention_mask", attention_mask)
     inputs = _plain(inputs)
-    if isinstance(inputs, str) or (isinstance(inputs, list) and inputs and not _is_prompt(inputs[0])):
+    if isinstance(inputs, str) or (
+        isinstance(inputs, list) and inputs and not isinstance(inputs[0], str | list)
+    ):
         inputs = [inputs]  # a single text, list of ids or conversation
     if not isinstance(inputs, list) or not inputs:
         raise InputTypeError("pass a list of prompts, each a text, a list of token ids or a list of messages")
     if attention_mask is not None:
-        masks = _plain(attention_mask)
-        inputs = [
-            [token for token, is_text in zip(_plain(row), mask, strict=True) if is_text]
-            for row, mask in zip(inputs, masks, strict=True)
-        ]
+        rows = zip(inputs, _plain(attention_mask), strict=True)
+        inputs = [[token for token, is_text in zip(*row, strict=True) if is_text] for row in rows]
 
     prompter = Prompter(engine.tokenizer, Languages(), special_tokens=True)
     vocab_size, room = engine.vocab_size, engine.backend.max_length - max_new_tokens
-    prompts = [_encode(prompter, index, _plain(content)) for index, content in enumerate(inputs)]
+    prompts = [_encode(prompter, index, content) for index, content in enumerate(inputs)]
     for index, prompt in enumerate(prompts):
         if not prompt:
             raise InputError(f"input {index} has no tokens")
@@ -43,10 +40,6 @@ def encode_prompts(engine: VLLM, inputs: Any, attention_mask: Any, max_new_token
                 f"input {index} and {max_new_tokens} new ones: shorten it or lower `max_new_tokens`"
             )
     return prompts
-
-
-def left_padded(prompts: list[list[int]], width: int, pad_token_id: int) -> torch.Tensor:
-    return torch.tensor([[pad_token_id] * (width - len(prompt)) + prompt for prompt in prompts])
 
 
 def _encode(prompter: Prompter, index: int, content: Any) -> list[int]:
@@ -63,9 +56,6 @@ def _encode(prompter: Prompter, index: int, content: Any) -> list[int]:
         raise InputError(f"input {index}: {error.__cause__}") from error
 
 
-def _is_prompt(value: Any) -> bool:
-    return isinstance(_plain(value), str | list)
-
-
 def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else as_python(value)
+    """Tuples, arrays and tensors as lists, also inside a list."""
+    return [*map(_plain, value)] if isinstance(value, list | tuple) else as_python(value)

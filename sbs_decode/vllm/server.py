@@ -34,7 +34,7 @@ class _WithDeadline(HTTPConnection):
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
 
-        timer = threading.Timer(min(self.timeout, threading.TIMEOUT_MAX), hang_up)  # type: ignore
+        timer = threading.Timer(self.timeout, hang_up)  # type: ignore
         timer.daemon = True
         timer.start()
         try:
@@ -54,12 +54,15 @@ class Server:
         self, url: str, model: str | None, api_key: str | None, connections: int, timeout: float, retries: int
     ) -> None:
         self.url = _base_url(url)
+        self._path = urllib3.util.parse_url(self.url).path or ""
         self._api_key = (api_key or "").strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
             raise InputError("the API key holds a character that cannot be sent in a header")
-        self._headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
         limits = urllib3.Timeout(connect=min(timeout, _CONNECT_TIMEOUT), read=timeout)
-        self._pool = urllib3.connection_from_url(self.url, maxsize=connections, timeout=limits)
+        self._pool = urllib3.connection_from_url(
+            self.url, maxsize=connections, timeout=limits, headers=headers
+        )
         self._pool.ConnectionCls = type("Connection", (_WithDeadline, self._pool.ConnectionCls), {})
         # A request holds its seed, so another try draws the same outputs, however long they are.
         self._retry = urllib3.Retry(
@@ -73,24 +76,27 @@ class Server:
             respect_retry_after_header=False,
         )
         # A server that is not there at the start is most likely a wrong URL, and is not waited for.
-        listing = self._send("/v1/models", None, self._retry.new(connect=min(retries, 1)))
+        listing = self._send("/v1/models", connect=min(retries, 1))
         with self._reading("list of models"):
             cards = {card["id"]: card for card in listing.json()["data"]}
             self.model = self._choose(model, cards)
             base = cards[cards[self.model].get("parent") or self.model]  # an adapter has a parent
             self.checkpoint, self.max_length = str(base["root"]), int(base["max_model_len"])
 
-    def generate(self, prompt: Sequence[int], parameters: Mapping[str, Any]) -> list[Output]:
-        outputs, was_retried = self._complete(prompt, parameters)
-        if was_retried:  # the server may have come back with other flags
-            check_log_prob_mode(lambda *request: self._complete(*request)[0])
-        return outputs
+    def generate(self, prompt: Sequence[int], fields: Mapping[str, Any], probe: bool = True) -> list[Output]:
+        ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        response = self._send("/v1/completions", {"model": self.model, "prompt": prompt, **fields, **ids})
+        if probe and response.retries and response.retries.history:  # it may be back with other flags
+            check_log_prob_mode(lambda *request: self.generate(*request, probe=False))
+        with self._reading("completion"):
+            choices = {choice["index"]: choice for choice in response.json()["choices"]}
+            return [_output(choices[index]) for index in range(fields["n"])]
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         body = {"model": self.model, "prompt": _PROBE_TEXT, "add_special_tokens": False}
         tokens = None
         with suppress(EngineError), self._reading("tokens"):  # a gateway may pass on only the OpenAI routes
-            tokens = self._send("/tokenize", body, self._retry).json()["tokens"]
+            tokens = self._send("/tokenize", body).json()["tokens"]
         if tokens not in (None, tokenizer.encode(_PROBE_TEXT, add_special_tokens=False)):
             raise InputError(
                 f"the tokenizer of {tokenizer.name_or_path!r} is not that of {self.model!r} at {self.url}"
@@ -98,30 +104,17 @@ class Server:
 
     def cache_config(self) -> dict[str, str]:
         """The settings of its cache, as its metrics show them. They are empty if it hides those."""
-        metrics = ""
-        with suppress(EngineError):
-            metrics = self._send("/metrics", None, self._retry.new(total=1)).data.decode(errors="replace")
+        try:
+            metrics = self._send("/metrics", total=1).data.decode(errors="replace")
+        except EngineError:
+            return {}
         labels = "".join(re.findall(r"^vllm:cache_config_info.*", metrics, re.MULTILINE))
         return dict(re.findall(r'(\w+)="([^"]*)"', labels))
 
-    def _complete(self, prompt: Sequence[int], parameters: Mapping[str, Any]) -> tuple[list[Output], bool]:
-        ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        body = {"model": self.model, "prompt": prompt, **parameters, **ids}
-        response = self._send("/v1/completions", body, self._retry)
-        with self._reading("completion"):
-            choices = {choice["index"]: choice for choice in response.json()["choices"]}
-            outputs = [_output(choices[index]) for index in range(parameters["n"])]
-        return outputs, bool(response.retries and response.retries.history)
-
-    def _send(self, path: str, body: Any, retry: urllib3.Retry) -> urllib3.BaseHTTPResponse:
-        method, target = (
-            "GET" if body is None else "POST",
-            urllib3.util.parse_url(self.url + path).request_uri,
-        )
+    def _send(self, path: str, body: Any = None, **limits: int) -> urllib3.BaseHTTPResponse:
+        method, retry = "GET" if body is None else "POST", self._retry.new(**limits)
         try:
-            response = self._pool.request(
-                method, target, json=body, headers=self._headers, retries=retry, redirect=False
-            )
+            response = self._pool.request(method, self._path + path, json=body, retries=retry, redirect=False)
         except HTTPError as error:
             cause = self._quoted(str(error.reason if isinstance(error, MaxRetryError) else error))
             raise EngineError(f"the server at {self.url} does not answer: {cause}") from None

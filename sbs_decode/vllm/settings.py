@@ -21,6 +21,7 @@ _REFUSED_FROM_CHECKPOINT = (
     *(name for name in STRUCTURAL if name not in (*SUPPORTED, "decoder_start_token_id")),
 )
 _OFF = OFF_UNLESS_PASSED | {"min_p": 0.0, "min_length": 0, "min_new_tokens": 0, "do_sample": True}
+_OFF["strategy"] = "stochastic_beam"
 _MOVES_THE_CUT = "vLLM bans tokens before it cuts the distribution, so a ban would move the cut; use `top_k`"
 _REASONS = {
     "top_p": _MOVES_THE_CUT,
@@ -68,10 +69,16 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
     if (limit := value_of("max_new_tokens")) is None:
         limit = default_max_new_tokens(engine.backend.max_length, is_encoder_decoder=False)
     check_count("max_new_tokens", limit)
+    temperature = 1.0 if given.get("temperature") is None else given["temperature"]
+    check_temperature(temperature)
+    if temperature < _MIN_TEMPERATURE:
+        raise UnsupportedSettingError(
+            f"vLLM would raise a temperature of {temperature} to {_MIN_TEMPERATURE}"
+        )
     pads = (value_of("pad_token_id"), engine.tokenizer.pad_token_id, *ends, 0)
     settings = {
         "max_new_tokens": int(limit),
-        "temperature": _temperature(given.get("temperature")),
+        "temperature": float(temperature),
         "eos_token_id": ends,
         "pad_token_id": next(token for token in pads if token is not None),
     }
@@ -81,14 +88,6 @@ def settings_in_force(engine: VLLM, arguments: Mapping[str, Any]) -> dict[str, A
     if stops or getattr(defaults, "stop_strings", None):
         settings["stop_strings"] = stops
     return settings | dict.fromkeys(refused)
-
-
-def _temperature(value: Any) -> float:
-    value = 1.0 if value is None else value
-    check_temperature(value)
-    if value < _MIN_TEMPERATURE:
-        raise UnsupportedSettingError(f"vLLM would raise a temperature of {value} to {_MIN_TEMPERATURE}")
-    return float(value)
 
 
 def _is_off(name: str, value: Any) -> bool:

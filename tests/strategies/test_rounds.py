@@ -21,11 +21,12 @@ from toys import (
     random_logits,
 )
 
+from sbs_decode import Samples
 from sbs_decode.errors import EngineError, UnfinishedError
 from sbs_decode.strategies.distinct import Selection
 from sbs_decode.strategies.rounds import sample_in_rounds, trie
 from sbs_decode.strategies.rounds.batch import Batch
-from sbs_decode.strategies.rounds.rows import as_samples, result_of, rows_of
+from sbs_decode.strategies.rounds.rows import as_samples
 from sbs_decode.strategies.rounds.search import MASS_TOLERANCE, Search
 
 LOGITS = random_logits(4, seed=3)
@@ -34,14 +35,10 @@ LENGTH = 3
 
 def searched(engine, k, count, earlier=None):
     """`count` independent samples, without the threads."""
-    if earlier is None:
-        searches = [Search(0, key) for key in range(count)]
-    else:
-        starts = zip(rows_of(earlier), earlier.threshold.tolist(), strict=True)
-        searches = [Search(0, key, *start) for key, start in enumerate(starts)]
+    searches = [Search(0, key, earlier and earlier.select(key)) for key in range(count)]
     for search in searches:
         engine.run(search.grow(k))
-    return as_samples([*map(result_of, searches)], k)
+    return Samples.cat([as_samples(search, k) for search in searches])
 
 
 def assert_pairs_follow(samples, distribution):
@@ -160,7 +157,7 @@ def test_without_repeats_one_plain_request_is_all():
 def test_a_flat_distribution_is_extended_in_few_rounds():
     engine = ToyEngine(torch.zeros(51, 50).index_fill(1, torch.tensor(1), -math.inf), 8)
     first = searched(engine, 2, 1)
-    search = Search(0, 0, rows_of(first)[0], first.threshold.item())
+    search = Search(0, 0, first)
     rounds = engine.run(search.grow(100))
     assert len(rounds) <= 2
     assert sum(rounds) <= 100

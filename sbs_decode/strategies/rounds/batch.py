@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache
 from multiprocessing.pool import ThreadPool
@@ -15,7 +16,7 @@ from sbs_decode.errors import ChangedModelError, EngineError, UnfinishedError
 from sbs_decode.samples import Samples
 from sbs_decode.strategies.distinct import Selection, Text, draw_until_distinct
 from sbs_decode.strategies.rounds.interface import Continue, Request
-from sbs_decode.strategies.rounds.rows import Result, as_samples, result_of, rows_of
+from sbs_decode.strategies.rounds.rows import as_samples
 from sbs_decode.strategies.rounds.search import Rounds, Search
 
 DEFAULT_CONCURRENCY = 128
@@ -52,35 +53,37 @@ class Batch:
     text: Text = lambda index, tokens: ""
     finish: Callable[[Samples, list[int]], Samples] = lambda draws, searches: draws
     """Makes the result from the draws of the searches with these indices."""
+    in_use: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Stands around the requests of each run."""
 
     def __post_init__(self) -> None:
-        self._results: dict[int, Result] = {}
-        self._running: dict[int, tuple[Rounds[Result], list[Request]]] = {}
-        self._rows = [] if self.earlier is None else rows_of(self.earlier)
-        # Every walk through the draws shares these, so that a user's function sees each text once.
+        self._finished: dict[int, Samples] = {}
+        self._running: dict[int, tuple[Rounds[Samples], list[Request]]] = {}
+        # All walks through the draws share these, so that a user's function sees each text once.
         self._functions: dict[str, Any] = {
-            name: cache(function)
-            for name in ("accept", "distinct_by")
-            if callable(function := getattr(self.selection, name))
+            name: cache(value) for name, value in vars(self.selection).items() if callable(value)
         }
 
     def run(self) -> Samples:
         """After an `UnfinishedError`, another call goes on from where each search stopped."""
         try:
-            self._run_searches(self._results.__setitem__)
+            self._run_searches(self._finished.__setitem__)
         except EngineError as error:
-            finished = dict(sorted(self._results.items()))
-            samples = self._samples(finished) if finished else None
-            raise UnfinishedError(str(error), [*finished], samples, self.run) from error
-        return self._samples(dict(sorted(self._results.items())))
+            samples = self._joined() if self._finished else None
+            raise UnfinishedError(str(error), sorted(self._finished), samples, self.run) from error
+        return self._joined()
 
     def run_each(self, report: Callable[[int, Samples], None]) -> None:
         """Hand over each search's sample as soon as it is done, and keep none."""
-        self._run_searches(lambda index, result: report(index, self._samples({index: result})))
+        self._run_searches(lambda index, draws: report(index, self.finish(draws, [index])))
 
-    def _run_searches(self, keep: Callable[[int, Result], None]) -> None:
+    def _joined(self) -> Samples:
+        searches = sorted(self._finished)
+        return self.finish(Samples.cat([self._finished[index] for index in searches]), searches)
+
+    def _run_searches(self, keep: Callable[[int, Samples], None]) -> None:
         """Only the requests run in other threads. The first failure is raised at once."""
-        waiting = deque(sorted(set(range(len(self.keys))) - self._results.keys() - self._running.keys()))
+        waiting = deque(sorted(set(range(len(self.keys))) - self._finished.keys() - self._running.keys()))
         answers: SimpleQueue[Any] = SimpleQueue()
 
         def send(request: Request) -> Any:
@@ -93,7 +96,7 @@ class Batch:
             pool.map_async(send, self._running[index][1], 1, lambda replies: answers.put((index, replies)))
 
         # Unlike a ThreadPoolExecutor, this pool does not wait for its requests when Python exits on Ctrl-C.
-        with ThreadPool(self.concurrency) as pool:
+        with self.in_use(), ThreadPool(self.concurrency) as pool:
             for index in self._running:
                 ask(index)
             while waiting or self._running:
@@ -111,62 +114,49 @@ class Batch:
                 except StopIteration as end:
                     keep(index, end.value)
 
-    def _search(self, index: int) -> Rounds[Result]:
-        search, size = (yield from self._start(index)), self.sizes[index]
-        yield from search.grow(self.selection.first_round(size) if self.selection.reads_text else size)
-        while self.selection.reads_text:
-            _, missing = self._walk({index: result_of(search)}, [size], self.selection)
-            if not missing:
-                break
-            yield from search.grow(len(search.leaves) + missing)
-        return result_of(search)
-
-    def _start(self, index: int) -> Rounds[Search]:
-        if self.earlier is None:
-            return Search(index // self.repeats, self.keys[index])
-        rows, threshold = self._rows[index], float(self.earlier["threshold"][index])
+    def _search(self, index: int) -> Rounds[Samples]:
+        size, earlier = self.sizes[index], self.earlier and self.earlier.select(index)
+        search = Search(index // self.repeats, self.keys[index], earlier)
         if not self.selection.reads_text:
-            return Search(index // self.repeats, self.keys[index], rows, threshold)
+            yield from search.grow(size)
+            return as_samples(search, size)
+        if earlier is not None:
+            search = yield from self._resumed(index, earlier)
+        wanted = self.selection.first_round(size)
+        while wanted:
+            yield from search.grow(wanted)
+            draws, wanted = self._walk(search, size, self.selection, earlier)
+        return draws
 
-        # The earlier draws stopped because the next had a new key. That one is gone, so it is drawn again
-        # until they would stop at the same place. Any other would give the old keys a second chance.
-        size = int(self.earlier["keys_wanted"][index])
-        selection = replace(self.selection, max_draws=self.earlier.settings["max_draws"])
+    def _resumed(self, index: int, earlier: Samples) -> Rounds[Search]:
+        """The earlier draws stopped because the next had a new key. That one is gone, so it is drawn again
+        until they would stop at the same place. Any other would give the old keys a second chance."""
+        count = int(earlier.valid.sum())
+        selection = replace(self.selection, max_draws=earlier.settings["max_draws"])
         for attempt in range(_MAX_ATTEMPTS):
-            search = Search(index // self.repeats, self.keys[index] + attempt, rows, threshold)
-            yield from search.grow(len(rows) + 1)
-            draws, _ = self._walk({index: result_of(search)}, [size], selection)
-            if draws.valid.sum() <= len(rows):
+            search = Search(index // self.repeats, self.keys[index] + attempt, earlier)
+            yield from search.grow(count + 1)
+            draws, _ = self._walk(search, int(earlier["keys_wanted"]), selection, earlier)
+            if draws.valid.sum() <= count:
                 return search
         raise ChangedModelError
 
-    def _samples(self, finished: dict[int, Result]) -> Samples:
-        sizes = [self.sizes[index] for index in finished]
-        if self.selection.reads_text:
-            draws, _ = self._walk(finished, sizes, self.selection)
-        else:
-            draws = as_samples([*finished.values()], max(sizes))
-        return self.finish(draws, [*finished])
-
     def _walk(
-        self, results: dict[int, Result], sizes: list[int], selection: Selection
+        self, search: Search, k: int, selection: Selection, earlier: Samples | None
     ) -> tuple[Samples, int]:
-        """The draws of these searches that make up their keys, and how many more the selection asks for."""
-        inputs, missing = [index // self.repeats for index in results], []
-        functions = dict(self._functions)
-        if accept := functions.get("accept"):  # it gets the indices of the whole batch
-            functions["accept"] = lambda place, text: accept(inputs[place], text)
+        """The draws that make up k keys, and the size that the search must grow to first, or 0."""
+        selection, wanted = replace(selection, **self._functions), 0
+        if accept := selection.accept:  # the walk knows this input as number 0
+            selection = replace(selection, accept=lambda _, text: accept(search.input, text))
 
         def end_the_walk(draws: Samples, counts: list[int]) -> Samples:
-            missing.extend(counts)
+            nonlocal wanted
+            wanted = len(search.leaves) + counts[0]
             return replace(draws, log_unsampled_mass=draws["log_unsampled_mass"] - math.inf)
 
-        draws = draw_until_distinct(
-            as_samples([*results.values()]),
-            end_the_walk,
-            lambda place, tokens: self.text(inputs[place], tokens),
-            replace(selection, **functions),
-            sizes,
-            earlier=None if self.earlier is None else self.earlier.select([*results]),
-        )
-        return draws, sum(missing)
+        def text(_: int, tokens: tuple[int, ...]) -> str:
+            return self.text(search.input, tokens)
+
+        return draw_until_distinct(
+            as_samples(search), end_the_walk, text, selection, k, earlier=earlier
+        ), wanted

@@ -15,10 +15,11 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from sbs_decode.samples import Samples
 from sbs_decode.strategies.rounds.interface import Continuation, Request
 from sbs_decode.strategies.rounds.trie import Node, log_difference, log_sum
 
@@ -32,16 +33,6 @@ _MAX_DRAWS_PER_REQUEST = 256
 # The last two trade rounds against wasted draws, and have no effect on the distribution.
 _MIN_CHANCE_OF_NEW = 0.7
 _LOG_TIME_PER_DISCOVERY = math.log(3)
-
-
-class Row(NamedTuple):
-    """A sequence of an earlier sample."""
-
-    tokens: Sequence[int]
-    log_probs: Sequence[float]
-    log_residuals: Sequence[float]
-    truncated: bool
-    gumbel: float
 
 
 class Leaf(NamedTuple):
@@ -85,17 +76,17 @@ class _Guess:
 
 
 class Search:
-    """A sample that can grow."""
+    """A sample that can grow, from nothing or from the `earlier` sample of one input."""
 
-    def __init__(self, input_index: int, key: int, earlier: Sequence[Row] = (), threshold: float = 0) -> None:
+    def __init__(self, input_index: int, key: int, earlier: Samples | None = None) -> None:
         self.leaves: list[Leaf] = []
-        self._input = input_index
+        self.input = input_index
         # An extended sample must not reuse the noise that drew its rows.
-        self._random = random.Random(f"{key} {len(earlier)}")
+        self._random = random.Random(f"{key} {0 if earlier is None else int(earlier.valid.sum())}")
         self._arrivals: list[tuple[float, int, Any]] = []
         self._order = itertools.count()
-        if earlier:
-            self._restore(earlier, threshold)
+        if earlier is not None:
+            self._restore(earlier)
         else:
             self._schedule(_Unknown(Node(), -math.inf), -math.inf)
 
@@ -186,7 +177,7 @@ class Search:
         prefix, banned = tuple(token for _, token in region.node.steps()), dict(region.node.known)
         count, most = len(region.log_times), 1 if banned else _MAX_DRAWS_PER_REQUEST
         return [
-            Request(self._input, prefix, banned, min(most, count - start), self._random.getrandbits(62))
+            Request(self.input, prefix, banned, min(most, count - start), self._random.getrandbits(62))
             for start in range(0, count, most)
         ]
 
@@ -214,16 +205,18 @@ class Search:
             self._schedule_listed(node, tokens, region.log_known_until)
             self._schedule(_unknown_after(node), region.log_known_until)
 
-    def _restore(self, rows: Iterable[Row], threshold: float) -> None:
-        root = Node()
+    def _restore(self, earlier: Samples) -> None:
+        root, threshold = Node(), float(earlier["threshold"])
         prefixes: dict[Node, None] = {}
-        for row in rows:
-            node, log_suffix_prob = root, sum(row.log_probs)
-            for token, log_prob, log_residual in zip(*row[:3], strict=True):
+        names = ("tokens", "token_log_probs", "token_log_residuals", "lengths", "truncated", "gumbels")
+        rows = zip(*(earlier[name][earlier.valid].tolist() for name in names), strict=True)
+        for tokens, log_probs, log_residuals, length, truncated, gumbel in rows:
+            node, log_suffix_prob = root, sum(log_probs[:length])
+            for token, log_prob, log_residual in zip(tokens[:length], log_probs, log_residuals, strict=False):
                 prefixes[node] = None
                 node.log_suffix_prob = log_suffix_prob = min(0.0, log_suffix_prob - log_prob)
                 node = node.restore(token, log_prob, log_residual)
-            self.leaves.append(Leaf(node, row.truncated, -row.gumbel))
+            self.leaves.append(Leaf(node, truncated, -gumbel))
         regions = [_unknown_after(node) for node in prefixes if node.log_most > -math.inf]
         if threshold == -math.inf or not regions:
             return
