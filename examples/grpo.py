@@ -1,10 +1,12 @@
 """GRPO in TRL with distinct rollouts, beside ordinary sampling. A tiny random model learns to count.
 
-It needs `pip install trl`, and uses only `rollout_func` and a reward function. TRL takes a reward less its
+It needs `pip install trl`, and plugs in as `rollout_func` and a reward function. TRL takes a reward less its
 group's mean as the advantage. The REINFORCE coefficients of a group sum to 0, so when they are returned as
 its rewards they become its advantages unchanged.
 """
 
+import inspect
+import math
 import os
 import tempfile
 
@@ -15,35 +17,55 @@ from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer.utils import pad
 
 import sbs_decode
 
 DIGITS, LENGTH, GROUP_SIZE, STEPS, SEEDS = "012345", 2, 8, 40, 5
 
-# With these, TRL's loss has the gradient Σ advantage·∇log p. Dividing by a group's standard deviation or by
-# the number of tokens, as it does by default, would bias the estimate.
-UNBIASED = {"scale_rewards": "none", "loss_type": "dr_grpo"}
+# With these, TRL's loss has the gradient Σ advantage·∇log p. Other values divide by a statistic of the
+# rollouts, drop some of their tokens, or add a mean over them that ignores their weights.
+UNBIASED = {
+    "scale_rewards": "none",
+    "loss_type": "dr_grpo",
+    "multi_objective_aggregation": "sum_then_normalize",
+    "mask_truncated_completions": False,
+    "top_entropy_quantile": 1.0,
+    "off_policy_mask_threshold": None,
+    "beta": 0.0,
+    "entropy_coef": 0.0,
+    "use_adaptive_entropy": False,
+    "use_vllm": False,
+}
 
 
 class DistinctRollouts:
     """Pass `draw` to `GRPOTrainer` as `rollout_func`, and `advantages` as its only reward function."""
 
     def __init__(self, reward):
+        if not callable(reward) or isinstance(reward, torch.nn.Module) or inspect.iscoroutinefunction(reward):
+            raise TypeError("`reward` must be one plain function, and not a list, a model or a coroutine")
         self.reward = reward
 
     def draw(self, prompts, trainer):
-        args, model, tokenizer = trainer.args, trainer.model, trainer.processing_class
+        self.check(trainer)
+        model, tokenizer = trainer.model, trainer.processing_class
         k = trainer.num_generations if model.training else trainer.num_generations_eval
         # TRL repeats each prompt once for each of its rollouts.
         if prompts != [prompt for prompt in prompts[::k] for _ in range(k)]:
             raise ValueError(f"each process needs whole groups: make its batch size a multiple of {k}")
-        inputs = tokenizer(prompts[::k], padding=True, padding_side="left", return_tensors="pt")
+        # TRL's own method applies its chat template and its rule for BOS.
+        prompt_ids, images = trainer._tokenize_prompts(prompts[::k])
+        if images:
+            raise ValueError("distinct rollouts take no images")
+        rows = [torch.tensor(ids, device=model.device) for ids in prompt_ids]
         self.samples = samples = sbs_decode.sample(
             model,
-            **inputs.to(model.device),
+            input_ids=pad(rows, trainer.generation_kwargs["pad_token_id"], "left"),
+            attention_mask=pad([*map(torch.ones_like, rows)], 0, "left"),
             k=k,
-            temperature=args.temperature,
-            max_new_tokens=args.max_completion_length,
+            tokenizer=getattr(tokenizer, "tokenizer", tokenizer),  # a processor holds one
+            **trainer.generation_kwargs,
         )
         # A filler stays one pad token long, since TRL needs k rollouts. Its advantage is 0.
         lengths = samples.lengths.flatten().clamp(min=1).tolist()
@@ -52,16 +74,38 @@ class DistinctRollouts:
             return [row[:length] for row, length in zip(field.flatten(0, 1).tolist(), lengths, strict=True)]
 
         return {
-            "prompt_ids": tokenizer(prompts).input_ids,
+            "prompt_ids": [ids for ids in prompt_ids for _ in range(k)],
             "completion_ids": unpadded(samples.tokens),
             "logprobs": unpadded(samples.token_log_probs),
         }
 
+    def check(self, trainer):
+        changes = [
+            f"{name}={value!r}" for name, value in UNBIASED.items() if getattr(trainer.args, name) != value
+        ]
+        if changes:
+            raise ValueError(f"distinct rollouts need {', '.join(changes)}, or the gradient would be biased")
+        if trainer.reward_funcs != [self.advantages]:
+            raise ValueError("`reward_funcs` must be `advantages` alone: sum your rewards in one function")
+        if trainer.tools or trainer.environment_factories:
+            raise ValueError("distinct rollouts take no `tools` or `environment_factory`")
+
     def advantages(self, log_metric, **columns):
-        rewards = self.reward(log_metric=log_metric, **columns)
-        log_metric("expected_reward", self.samples.estimate(rewards).value.mean().item())
-        k = self.samples.valid.shape[1]  # TRL averages over a group, and the coefficients are to be summed
-        return (k * self.samples.reinforce_coefficients(rewards)).flatten().tolist()
+        """As in TRL, a rollout whose reward is None gets no advantage and is no other's baseline."""
+        samples, given = self.samples, self.reward(log_metric=log_metric, **columns)
+        rewards = samples.log_probs.new_tensor([math.nan if each is None else each for each in given])
+        if len(rewards) != samples.valid.numel():
+            raise ValueError(f"`reward` returned {len(rewards)} rewards for {samples.valid.numel()} rollouts")
+        rewards = rewards.view_as(samples.valid)
+        scored, rewards = (~rewards.isnan()).to(rewards), rewards.where(~rewards.isnan(), 0.0)
+        if (share := samples.estimate(scored).value.sum()) > 0:
+            log_metric("expected_reward", (samples.estimate(rewards).value.sum() / share).item())
+        # The mean of row i's coefficient is p_i·Σ_j p_j·(f_i - f_j), over the scored sequences j.
+        coefficients = samples.reinforce_coefficients(rewards) - rewards * samples.reinforce_coefficients(
+            scored
+        )
+        k = samples.valid.shape[1]  # TRL averages over a group, and the coefficients are to be summed
+        return (k * scored * coefficients).flatten().tolist()
 
 
 def is_right(completions, answer, log_metric, **columns):
