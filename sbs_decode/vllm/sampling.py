@@ -98,7 +98,7 @@ class _Call:
         selection: Selection,
         earlier: Samples | None = None,
     ) -> Batch:
-        settings = {"strategy": "stochastic_beam", "seed": seed, "repeats": repeats} | self.settings
+        settings = {"strategy": "stochastic_beam", "seed": seed, "repeats": repeats, **self.settings}
         keys = earlier["root_keys"] if earlier else root_keys(seed, len(self.prompts), repeats, self.digests)
         keys = keys.flatten()
         decoder, width = TextDecoder(self.tokenizer, settings), max(map(len, self.prompts))

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import urllib3
@@ -87,7 +88,7 @@ class Server:
         ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
         response = self._send("/v1/completions", {"model": self.model, "prompt": prompt, **fields, **ids})
         if probe and response.retries and response.retries.history:  # it may be back with other flags
-            check_log_prob_mode(lambda *request: self.generate(*request, probe=False))
+            check_log_prob_mode(partial(self.generate, probe=False))
         with self._reading("completion"):
             choices = {choice["index"]: choice for choice in response.json()["choices"]}
             return [_output(choices[index]) for index in range(fields["n"])]
