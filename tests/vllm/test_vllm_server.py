@@ -154,7 +154,8 @@ def test_an_impossible_reply_is_an_error(vllm_server, token, listed):
 @pytest.mark.parametrize("blocks", [728, 12])
 def test_a_cpu_gets_no_more_than_a_step_and_its_cache_hold(vllm_server, monkeypatch, blocks):
     monkeypatch.setattr(throttle, "_BUDGET", 40)
-    expected, in_flight, loads = sample(sbs_decode.VLLM(vllm_server.url)), [], []
+    arguments = {"inputs": [*PROMPTS, "a" * 10, "b" * 15], "k": 8, "seed": 0, "max_new_tokens": 3}
+    expected, in_flight, loads = sbs_decode.sample(sbs_decode.VLLM(vllm_server.url), **arguments), [], []
     vllm_server.fake.cache_config |= {"block_size": "128", "num_gpu_blocks": str(blocks)}
     engine = sbs_decode.VLLM(vllm_server.url)
 
@@ -166,8 +167,7 @@ def test_a_cpu_gets_no_more_than_a_step_and_its_cache_hold(vllm_server, monkeypa
         in_flight.remove(body)
 
     vllm_server.interfere = measure
-    assert sample(engine).tokens.equal(expected.tokens)
-    sbs_decode.sample(engine, ["a" * 10, "b" * 15], k=8, seed=0, max_new_tokens=3)
+    assert sbs_decode.sample(engine, **arguments).tokens.equal(expected.tokens)
     sequences, tokens = map(max, zip(*loads, strict=True))
     assert 1 < sequences <= blocks
     assert tokens <= 40
