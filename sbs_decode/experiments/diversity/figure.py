@@ -24,7 +24,7 @@ _SCORES: dict[str, tuple[str, str, Any]] = {
 
 def draw(summary: Sequence[Row], note: str) -> Figure:
     sizes = distinct(summary, "k")
-    figure = Figure(figsize=(max(9, 4 * len(sizes)), 5.4), layout="constrained")
+    figure = Figure(figsize=(max(11, 4 * len(sizes)), 5.4), layout="constrained")
     panels = figure.subplots(1, len(sizes), sharey=True, squeeze=False)[0]
     for axes, k in zip(panels, sizes, strict=True):
         for method, (_, color) in _METHODS.items():
