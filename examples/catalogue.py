@@ -44,6 +44,7 @@ def draw(conditional: bool) -> dict[str, float]:
         eos_token_id=full_stop,
         max_new_tokens=max(map(len, items)),
     )
+    # Every item is drawn, so the weights are the probabilities. With a smaller k they would not be.
     return {items[tuple(row["tokens"])]: row["weight"] for row in samples.records()}
 
 

@@ -1,4 +1,4 @@
-"""Draw three different final answers, each with its probability, however many replies lead to them."""
+"""Draw three different final answers, however many replies lead to them, and bound their probabilities."""
 
 import re
 
@@ -34,8 +34,8 @@ samples = sbs_decode.sample(
 [replies] = samples.texts(tokenizer)
 answers = [*map(final_answer, replies)]
 
-for answer, weight, reply in zip(answers, samples.weights()[0], replies, strict=True):
-    print(f"{answer}: weight {weight:.3f}, as in {reply.strip()!r}")
-print(
-    f"{samples.draws.valid.sum()} replies drawn; P(a reply has a number) = {samples.acceptance.value[0]:.2f}"
-)
+for answer, row in zip(answers, samples.records(tokenizer), strict=True):
+    probability = f"{row['min_probability']:.2g} to {row['max_probability']:.2g}"
+    print(f"{answer}: weight {row['weight']:.3f}, probability {probability}, as in {row['text'].strip()!r}")
+low, high = (end.item() for end in samples.acceptance.interval)
+print(f"{samples.draws.valid.sum()} replies drawn; P(a reply has a number) = {low:.2f} to {high:.2f}")

@@ -15,4 +15,4 @@ samples = sbs_decode.sample(model, **inputs, k=16, seed=0, temperature=0.5, max_
 decisions = sbs_decode.minimum_bayes_risk(samples, samples.texts(tokenizer))
 
 for source, decision in zip(SOURCES, decisions, strict=True):
-    print(f"{source}\n  {decision.text} (expected chrF {decision.expected_utility:.1f})")
+    print(f"{source}\n  {decision.text} (chrF {decision.expected_utility:.1f} against the weighted sample)")

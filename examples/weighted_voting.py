@@ -26,7 +26,10 @@ samples = sbs_decode.sample(
 )
 answers = [final_answer(reply) for reply in samples.texts(tokenizer)[0]]
 
+low, high = (end[0] for end in samples.probability_bounds(answers))
 for answer, weight in samples.group(answers)[0].items():
-    print(f"{answer}: weight {weight:.3f}, rows {answers.count(answer)}")
+    row = answers.index(answer)
+    print(f"{answer}: weight {weight:.3f}, probability {low[row]:.2g} to {high[row]:.2g}")
 print(f"vote: {samples.vote(answers)[0]}")
-print(f"entropy over answers: {samples.answer_entropy(answers).item():.3f} nats")
+entropy = samples.answer_entropy(answers)
+print(f"entropy over answers: {entropy.low.item():.2f} to {entropy.high.item():.2f} nats")

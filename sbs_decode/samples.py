@@ -21,11 +21,11 @@ from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds, with_notes
 from sbs_decode.estimators.controls import controlled_estimate, free_controls
-from sbs_decode.estimators.entropy import EntropyEstimator, estimate_entropy
-from sbs_decode.estimators.intervals import Estimate
+from sbs_decode.estimators.entropy import EntropyEstimator, answer_entropy, estimate_entropy
+from sbs_decode.estimators.intervals import Estimate, Range
 from sbs_decode.estimators.keyed import acceptance, sum_by_key, weigh
 from sbs_decode.estimators.reinforce import reinforce_coefficients
-from sbs_decode.estimators.voting import answer_entropy, answer_shares, group_weights
+from sbs_decode.estimators.voting import answer_shares, group_weights, probability_bounds
 from sbs_decode.estimators.weights import Method, refuse_own_weights
 from sbs_decode.text.decoding import TextDecoder
 from sbs_decode.text.references import NO_TOKEN, PADDING_END
@@ -237,7 +237,8 @@ class Samples(ModelOutput):
 
         The keys are `input`, `repeat`, `row`, `weight`, `length`, `truncated`, `log_prob`, `tokens` and
         `token_log_probs`. A tokenizer adds `text`, and `gumbel` and `key_rank` are there if the sample has
-        them.
+        them. Under `distinct_by`, `accept` or a condition, `log_prob` does not give the row's probability,
+        so `min_probability` and `max_probability` hold its `probability_bounds`.
         """
         return display.records(self, tokenizer)
 
@@ -261,8 +262,19 @@ class Samples(ModelOutput):
         return display.summary(self)
 
     def weights(self, method: Method | None = None, *, target: Any = None) -> Tensor:
-        """`[B, k]` float64: Σ weight·f estimates the expectation of f. Arguments are as for `estimate`."""
+        """`[B, k]` float64: Σ weight·f estimates the expectation of f. Arguments are as for `estimate`.
+
+        A weight is not its row's probability: a row drawn by luck has about 1/k, however rare it is.
+        """
         return weigh(self, method, target).log_weights.exp()
+
+    def probability_bounds(self, keys: Any = None) -> Range:
+        """`(low, high)`, each `[B, k]`, between which each row's probability is certain to lie.
+
+        It is the probability of the row's key, under `distinct_by` or given `keys` as for `group`. Under
+        `accept` or a condition it is that among the valid outputs.
+        """
+        return probability_bounds(self, keys)
 
     def estimate(
         self,
@@ -322,7 +334,7 @@ class Samples(ModelOutput):
         return estimate_entropy(self, method, estimator, bounds, level)
 
     def group(self, keys: Any, method: Method | None = None) -> list[dict[Hashable, float]]:
-        """For each input, the summed weight of each key, heaviest first.
+        """For each input, the summed weight of each key, heaviest first. See also `probability_bounds`.
 
         `keys` holds one hashable per row, such as its text or final answer: B lists of k, or B * k flat.
         """
@@ -335,9 +347,12 @@ class Samples(ModelOutput):
         """
         return [next(iter(shares), None) for shares in answer_shares(self, keys, method)]
 
-    def answer_entropy(self, keys: Any, method: Method | None = None) -> Tensor:
-        """`[B]`: the entropy in nats of the keys other than None. It is too low while keys remain unseen."""
-        return answer_entropy(self, keys, method)
+    def answer_entropy(self, keys: Any, *, level: float = 0.95) -> Range:
+        """`(low, high)`, each `[B]`: confidence limits for the entropy in nats of the keys other than None.
+
+        The outputs not drawn may repeat the keys that were, or all differ, so no one number is supported.
+        """
+        return answer_entropy(self, keys, level)
 
     def reinforce_coefficients(self, rewards: Any, method: Method | None = None) -> Tensor:
         """`[B, k]`: c such that Σ c·∇log p estimates the gradient of the expected reward without bias."""

@@ -1,6 +1,6 @@
 """Measure the control variates for BLEU and chrF on t5-small: their error, their intervals and their time.
 
-python scripts/measure_variates.py {error,time} FOLDER
+python scripts/measure_variates.py {error,intervals,time} FOLDER
 
 FOLDER holds newstest2014.en-fr.en, .en-fr.fr, .en-de.en and .en-de.de.
 """
@@ -8,16 +8,15 @@ FOLDER holds newstest2014.en-fr.en, .en-fr.fr, .en-de.en and .en-de.de.
 import argparse
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from measuring import print_table
-from scipy.stats import binom, t
 
 from sbs_decode import Estimate, expected_score
 from sbs_decode.estimators.intervals import Distances, Range
@@ -29,6 +28,7 @@ from sbs_decode.text.model import Prompt, TextModel
 MODEL = "google-t5/t5-small"
 LANGUAGES = {"fr": "French", "de": "German"}
 DEVELOPMENT_LINES = 1000  # the constants of the estimator were chosen on sentences among these
+METRICS = ("bleu", "chrf")
 WORDS = range(12, 29)
 MOST_SENTENCES, RESAMPLES = 20, 2000
 
@@ -50,29 +50,31 @@ def held_out(model: TextModel, folder: Path, language: str, count: int, start: i
     return [Sentence(language, prompt, references[prompt.line - 1]) for prompt in prompts]
 
 
+def stored(model: TextModel, args: argparse.Namespace, sentence: Sentence, **settings: Any) -> Samples:
+    """Independent samples of a sentence, which are decoded once and then read from the store."""
+    language, prompt, reference = sentence
+    name = "{}-{}-{temperature}-{k}x{repeats}.safetensors".format(language, prompt.line, **settings)
+    path = args.store / args.study / name
+    if not path.exists():
+        settings = {"max_new_tokens": 2 * len(prompt.ids) + 10, "tokenizer": model.tokenizer} | settings
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace(model.sample([prompt], seed=0, references=[reference], **settings), trail=None).save(path)
+    return Samples.load(path)
+
+
 def searches(model: TextModel, args: argparse.Namespace) -> Iterator[tuple[Sentence, float, Samples]]:
-    """Independent samples of each sentence at each temperature, which are decoded once and then stored."""
-    args.store.mkdir(parents=True, exist_ok=True)
     pairs = zip(
         *(held_out(model, args.folder, each, args.sentences, args.start) for each in LANGUAGES), strict=True
     )
-    for sentence in chain.from_iterable(pairs):
-        language, prompt, reference = sentence
-        for temperature in args.temperatures:
-            path = args.store / f"{language}-{prompt.line}-{temperature}-{args.k}.safetensors"
-            if not path.exists():
-                settings = {"temperature": temperature, "repeats": args.repeats, "tokenizer": model.tokenizer}
-                limit = 2 * len(prompt.ids) + 10
-                samples = model.sample([prompt], args.k, 0, limit, references=[reference], **settings)
-                replace(samples, trail=None).save(path)
-            yield sentence, temperature, Samples.load(path)
+    for sentence, temperature in product(chain.from_iterable(pairs), args.temperatures):
+        settings = {"k": args.k, "temperature": temperature, "repeats": args.repeats or 64}
+        yield sentence, temperature, stored(model, args, sentence, **settings)
 
 
 class Case(NamedTuple):
     """Estimates from independent samples of one sentence."""
 
     language: str
-    ours: Estimate
     values: torch.Tensor
     """`[3, repeats]`: ours, the plain ones and the paper's."""
 
@@ -107,110 +109,75 @@ def error_cells(cases: list[Case]) -> dict[str, str]:
     }
 
 
-def covers(interval: Range, truth: torch.Tensor) -> torch.Tensor:
-    return (interval.low - 1e-9 <= truth) & (truth <= interval.high + 1e-9)
-
-
-def coverage_cells(estimates: list[Estimate], intervals: list[Range]) -> dict[str, str]:
-    """For single sentences. A sample's truth is the mean of the other samples' estimates."""
-    values = torch.stack([each.value for each in estimates])
-    repeats, interval = values.shape[1], Range(*map(torch.stack, zip(*intervals, strict=True)))
-    hits = covers(interval, (values.sum(1, keepdim=True) - values) / (repeats - 1)).sum(1)
-    widths = (interval.high - interval.low).mean(1)
-    return {
-        "coverage": f"{hits.sum() / values.numel():.1%} ({hits.min() / repeats:.0%})",
-        "below 90%": str((binom.cdf(hits, repeats, 0.9) < 0.05).sum()),
-        "width": f"{np.median(widths):.3g} ({np.median(widths / (3.92 * values.std(1))):.2f}x)",
-    }
-
-
-def noisy(cases: Iterable[Case]) -> list[Estimate]:
-    return [case.ours for case in cases if case.ours.value.var() > SMALLEST_ERROR]
-
-
-def interval_cells(cases: list[Case], k: int) -> dict[str, str]:
-    estimates, quantile = noisy(cases), t.ppf(0.975, k - 1)
-    kinds = {
-        "Default": [each.interval for each in estimates],
-        "General": [replace(each, allowance=None).interval for each in estimates],
-        "Student's": [
-            Range(*(each.value + sign * quantile * each.stderr for sign in (-1, 1))) for each in estimates
-        ],
-    }
-    ratio = sum(each.stderr.square().mean() for each in estimates) / sum(
-        each.value.var() for each in estimates
-    )
-    return {"stderr² over the variance": f"{ratio:.2f}"} | {
-        f"{kind} {name}": cell
-        for kind, intervals in kinds.items()
-        for name, cell in coverage_cells(estimates, intervals).items()
-    }
-
-
-def scaled_cells(estimates: list[Estimate], scale: float) -> dict[str, str]:
-    scaled = [replace(each, allowance=Range(*(scale * end for end in each.allowance))) for each in estimates]
-    return coverage_cells(estimates, [each.interval for each in scaled])
-
-
-def resampled_means(cases: list[Case], sentences: torch.Tensor) -> tuple[Estimate, torch.Tensor]:
-    """Means over each column of `sentences`, with a random sample of each sentence, and their truths."""
-    joined, repeats = Estimate.cat([case.ours for case in cases]), len(cases[0].ours.value)
-    picks = sentences * repeats + torch.randint(repeats, sentences.shape)
-    kinds = {"bounds": Range, "distances": Distances, "allowance": Range}
-    fields = {name: kind(*(each[picks] for each in getattr(joined, name))) for name, kind in kinds.items()}
-    mean = replace(joined, value=joined.value[picks], stderr=joined.stderr[picks], **fields).mean()
-    return mean, joined.value.view(-1, repeats).mean(1)[sentences].mean(0)
-
-
-def mean_cells(cases: list[Case], rivals: list[Case]) -> dict[str, str]:
-    """For means over some sentences, and for their difference from the means of `rivals`."""
-    cells = {}
-    for count in (4, len(cases)):
-        sentences = torch.rand(len(cases), RESAMPLES).argsort(0)[:count]
-        (mean, truth), (rival, rivals_truth) = (resampled_means(each, sentences) for each in (cases, rivals))
-        for name, estimate, expected in [
-            ("Mean", mean, truth),
-            ("General mean", replace(mean, allowance=None), truth),
-            ("Difference", mean - rival, truth - rivals_truth),
-        ]:
-            low, high = estimate.interval
-            ratio = (high - low).square().mean().sqrt() / (3.92 * (estimate.value - expected).std())
-            cells[f"{name} of {count}"] = (
-                f"{covers(estimate.interval, expected).double().mean():.1%} ({ratio:.2f}x)"
-            )
-    return cells
-
-
 def study_error(args: argparse.Namespace) -> None:
     model = TextModel.load(MODEL, dtype=torch.bfloat16)
     cases = defaultdict(list)
     for (language, _, reference), temperature, samples in searches(model, args):
         texts = samples.texts(model.tokenizer)
-        for metric in ("bleu", "chrf"):
+        for metric in METRICS:
             found = [
                 expected_score(samples, texts, [reference], metric, method=method)
                 for method in (None, "unordered_set", "normalized")
             ]
-            cases[metric, temperature].append(
-                Case(language, found[0], torch.stack([each.value for each in found]))
-            )
+            cases[metric, temperature].append(Case(language, torch.stack([each.value for each in found])))
 
     torch.manual_seed(0)
-    for cells in (
-        lambda metric, temperature: error_cells(cases[metric, temperature]),
-        lambda metric, temperature: interval_cells(cases[metric, temperature], args.k),
-        lambda metric, temperature: mean_cells(
-            cases[metric, temperature], cases[metric, args.temperatures[-2]]
-        ),
-    ):
-        show([{"Metric": key[0], "Temperature": key[1]} | cells(*key) for key in sorted(cases)])
-    rows = []
-    for metric, scale in product(("bleu", "chrf"), (0, 0.25, 0.5, 0.75, 1)):
-        estimates = noisy(chain.from_iterable(cases[metric, each] for each in args.temperatures))
-        rows.append(
-            {"Metric": metric, "Cases": len(estimates), "Allowance": scale} | scaled_cells(estimates, scale)
-        )
-    show(rows)
+    show([{"Metric": key[0], "Temperature": key[1]} | error_cells(cases[key]) for key in sorted(cases)])
+
+
+def resampled_means(estimates: list[Estimate], sentences: torch.Tensor) -> tuple[Estimate, torch.Tensor]:
+    """Means over each column of `sentences`, from one sample of each. The other samples give their truths."""
+    joined, repeats = Estimate.cat(estimates), len(estimates[0].value)
+    picks = sentences * repeats + torch.randint(repeats, sentences.shape)
+    kinds = {"bounds": Range, "distances": Distances}
+    fields = {name: kind(*(each[picks] for each in getattr(joined, name))) for name, kind in kinds.items()}
+    mean = replace(joined, value=joined.value[picks], stderr=joined.stderr[picks], **fields).mean()
+    totals = joined.value.view(-1, repeats).sum(1)[sentences].mean(0)
+    return mean, (totals - mean.value) / (repeats - 1)
+
+
+def interval_cell(estimates: list[Estimate], count: int) -> str:
+    """Coverage, and the median width in points and over the ideal, of means over `count` sentences."""
+    sentences = torch.rand(len(estimates), RESAMPLES).argsort(0)[:count]
+    mean, truth = resampled_means(estimates, sentences)
+    ideal = 3.92 * torch.stack([each.value.var() for each in estimates])[sentences].sum(0).sqrt() / count
+    low, high = mean.interval
+    coverage = ((low <= truth) & (truth <= high)).double().mean()
+    return f"{coverage:.1%}, {(high - low).median():.2f} ({((high - low) / ideal).median():.2f}x)"
+
+
+def study_intervals(args: argparse.Namespace) -> None:
+    def scores(samples: Samples, reference: str) -> list[Estimate]:
+        texts = samples.texts(model.tokenizer)
+        return [expected_score(samples, texts, [reference], metric) for metric in METRICS]
+
+    torch.manual_seed(0)
+    model, rows = TextModel.load(MODEL), []
+    sources, references = read_aligned([str(args.folder / f"newstest2014.en-fr.{x}") for x in ("en", "fr")])
+    lines = range(args.first_line, len(sources) + 1, args.step)[:100]
+    prompts = model.encode(
+        [sources[line - 1] for line in lines], "translate English to French: ", lines=lines
+    )
+    sentences = [Sentence("fr", prompt, references[prompt.line - 1]) for prompt in prompts]
+    for temperature in args.temperatures:
+        settings = {"k": args.k, "temperature": temperature, "repeats": args.repeats or 8}
+        found = [scores(stored(model, args, each, **settings), each.reference) for each in sentences]
+        for metric, estimates in zip(METRICS, zip(*found, strict=True), strict=True):
+            squares = sum(each.stderr.square().mean() for each in estimates)
+            variance = sum(each.value.var() for each in estimates)
+            rows.append(
+                {"Metric": metric, "Temperature": temperature}
+                | {f"Mean of {count}": interval_cell([*estimates], count) for count in (1, 10, 30, 100)}
+                | {"stderr² over the variance": f"{squares / variance:.2f}"}
+            )
+    show(sorted(rows, key=lambda row: row["Metric"]))
+
+    model = TextModel.load("google/flan-t5-small")
+    [prompt] = model.encode(["Answer the question: How many legs does a dog have?"], "", lines=[1])
+    settings = {"k": 20, "temperature": 1.0, "repeats": 200, "max_new_tokens": 8}
+    found = scores(stored(model, args, Sentence("legs", prompt, "four"), **settings), "four")
+    cells = [interval_cell([estimate], 1) for estimate in found]
+    print_table(["Question", *METRICS], [["flan-t5-small", *cells]])
 
 
 def show(rows: list[dict[str, object]]) -> None:
@@ -230,7 +197,7 @@ def study_time(args: argparse.Namespace) -> None:
         )
         searched = time.process_time()
         texts = samples.texts(model.tokenizer)
-        for metric in ("bleu", "chrf"):
+        for metric in METRICS:
             expected_score(samples, texts, references, metric)
         times[followed is not None].append((searched - start, time.process_time() - searched))
     (search, scoring), (recording, correcting) = (np.median(each, 0) for each in times.values())
@@ -239,7 +206,7 @@ def study_time(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    studies = {"error": study_error, "time": study_time}
+    studies = {"error": study_error, "intervals": study_intervals, "time": study_time}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("study", choices=studies)
     parser.add_argument("folder", type=Path)
@@ -249,7 +216,9 @@ if __name__ == "__main__":
         "--start", type=int, default=8, help="among the fitting sentences, to get another set"
     )
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.1, 0.2, 0.5, 1.0])
-    parser.add_argument("-k", type=int, default=10, help="at least 10")
-    parser.add_argument("--repeats", type=int, default=64)
+    parser.add_argument("-k", type=int, default=10)
+    parser.add_argument("--repeats", type=int, help="by default 64, or 8 for the intervals")
+    parser.add_argument("--first-line", type=int, default=1, help="of the 100 sentences for the intervals")
+    parser.add_argument("--step", type=int, default=1, help="between those lines")
     arguments = parser.parse_args()
     studies[arguments.study](arguments)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sbs_decode.cli import options
+from sbs_decode.cli import estimates, options
 from sbs_decode.cli.records import METRICS, Record, finite
 from sbs_decode.cli.tables import comparison_table
 from sbs_decode.errors import InputError
@@ -64,7 +64,14 @@ class Run(NamedTuple):
         return _tensor([record[metric]["value"] for record in self.sentences.values()])
 
     def estimate(self, metric: str) -> tuple[Tensor, Range]:
+        """The mean. Its interval comes from the states, if any, as an earlier release's may be too narrow."""
         figures = self.mean[metric]
+        if all("state" in record for record in self.sentences.values()):
+            try:
+                states = [record["state"][metric] for record in self.sentences.values()]
+                figures = estimates.figures(estimates.mean(states, self.mean["level"]), ())
+            except (LookupError, TypeError, ValueError, RuntimeError) as error:
+                raise InputError(f"the `state` of a sentence in {self.name} is damaged") from error
         low, high = figures["interval"]
         ends = [-math.inf if low is None else low, math.inf if high is None else high]
         return _tensor(figures["value"]), Range(*_tensor(ends))

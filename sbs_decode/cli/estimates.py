@@ -1,15 +1,15 @@
 """One input's `Estimate` as JSON, and back."""
 
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from sbs_decode.cli.records import Record, finite
-from sbs_decode.errors import InputError
-from sbs_decode.estimators.intervals import Estimate
+from sbs_decode.estimators.intervals import Distances, Estimate, Range
+
+_SCALARS = ("value", "stderr", "covered_mass", "truncated_mass")
 
 
 def figures(estimate: Estimate, row: int | tuple[()]) -> Record:
@@ -27,34 +27,17 @@ def figures(estimate: Estimate, row: int | tuple[()]) -> Record:
 def state(estimate: Estimate, row: int) -> Record:
     """All that `mean` needs of an input, with numbers as text, which can hold an infinity."""
 
-    def dump(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return dump(value[row].tolist())
-        return [*map(dump, value)] if isinstance(value, list | tuple) else repr(value)
-
-    return {name: dump(value) for name in _TENSOR_FIELDS if (value := getattr(estimate, name)) is not None}
+    state: Record = {name: repr(float(getattr(estimate, name)[row])) for name in _SCALARS}
+    assert estimate.distances is not None
+    state["bounds"] = [repr(float(end[row])) for end in estimate.bounds]
+    state["distances"] = [[*map(repr, each[row].tolist())] for each in estimate.distances]
+    return state
 
 
 def mean(states: Sequence[Record], level: float) -> Estimate:
-    def numbers(value: Any) -> Any:
-        return [*map(numbers, value)] if isinstance(value, list | tuple) else float(value)
+    def column(name: str) -> Any:
+        return torch.from_numpy(np.array([each[name] for each in states], dtype=np.float64))
 
-    def restore(kind: Any, rows: Sequence[Any]) -> Any:
-        if kind is Tensor:
-            return torch.tensor(numbers(rows), dtype=torch.float64)
-        return kind(*(restore(Tensor, column) for column in zip(*rows, strict=True)))
-
-    if any(each.keys() | {"allowance"} != _TENSOR_FIELDS.keys() for each in states):
-        raise InputError("the run was begun by a release with other intervals: choose another `output`")
-    kinds = {name: kind for name, kind in _TENSOR_FIELDS.items() if all(name in each for each in states)}
-    values = {name: restore(kind, [each[name] for each in states]) for name, kind in kinds.items()}
-    return Estimate(**values, level=level).mean()
-
-
-_HINTS = get_type_hints(Estimate)
-# Each is a tensor or a named tuple of tensors, and only `allowance` is ever missing from a search's.
-_TENSOR_FIELDS = {
-    field.name: (*get_args(_HINTS[field.name]), _HINTS[field.name])[0]
-    for field in fields(Estimate)
-    if field.name not in ("level", "ends")  # only conditional estimates have `ends`
-}
+    bounds, distances = Range(*column("bounds").unbind(1)), Distances(*column("distances").unbind(1))
+    scalars = {name: column(name) for name in _SCALARS}
+    return Estimate(**scalars, bounds=bounds, distances=distances, level=level).mean()

@@ -36,6 +36,9 @@ def records(samples: Samples, tokenizer: Any) -> list[dict[str, Any]]:
     columns = {} if tokenizer is None else {"text": samples.texts(tokenizer)}
     if (samples.draws or samples).threshold is not None or samples.log_weights is not None:
         columns["weight"] = samples.weights().tolist()
+    if samples.draws is not None or ("weight" in columns and samples.settings.get("conditional")):
+        low, high = samples.probability_bounds()
+        columns |= {"min_probability": low.tolist(), "max_probability": high.tolist()}
     columns |= {column: samples[name].tolist() for column, name in _ROW_COLUMNS.items() if name in samples}
     padded = {name: samples[name].tolist() for name in ("tokens", "token_log_probs") if name in samples}
     repeats = samples.settings.get("repeats", 1)

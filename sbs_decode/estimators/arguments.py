@@ -43,12 +43,26 @@ class Sample(Protocol):
     @property
     def draws(self) -> "Sample | None": ...
 
+    @property
+    def log_masses(self) -> Tensor: ...
+
 
 def holds_whole_support(sample: Sample) -> Tensor:
     """`[B]`: whether it is certain that no sequence is left."""
     if sample.log_unsampled_mass is None:
         return ~sample.valid.all(1)
     return sample.log_unsampled_mass == -math.inf
+
+
+def log_mass_left(sample: Sample) -> Tensor:
+    """`[B]`: the log of the probability that was not drawn."""
+    if sample.log_unsampled_mass is not None:
+        return sample.log_unsampled_mass
+    return mass_left_by(sample.log_probs).masked_fill(holds_whole_support(sample), 0).log()
+
+
+def mass_left_by(log_probs: Tensor) -> Tensor:
+    return log_probs.logsumexp(1).clamp(max=0).expm1().neg()
 
 
 def known_bounds(values: Any, sample: Sample) -> Bounds:

@@ -56,7 +56,10 @@ class Difference:
         """An interval for the mean difference on new inputs like these. It includes the noise of sampling."""
         if self.first.covered_mass.ndim == 0:
             raise InputError("the bootstrap resamples the inputs: call it on the difference, not on its mean")
-        return paired_bootstrap(self.value.detach(), self.first.level, seed)
+        self.mean()  # refuses an input with no estimate
+        repeats = max(self.first.repeats, self.second.repeats)  # which are not new inputs
+        by_input = self.value.detach().unflatten(0, (-1, repeats)).mean(1)
+        return paired_bootstrap(by_input, self.first.level, seed)
 
 
 def difference_interval(first: Tensor, first_ends: Range, second: Tensor, second_ends: Range) -> Range:

@@ -1,8 +1,7 @@
 """Expectations given that a sequence is valid: accepted by a verifier, or allowed by a constraint.
 
 Each is a ratio of two unbiased sums, which is consistent but not unbiased. A valid sequence that was missed
-by chance would have had a weight of about e^κ. So each end of an interval is the normal one after one such
-sequence has been added, with the most extreme value that it could have.
+by chance would have had a weight of about e^κ, which is therefore what one draw is worth.
 """
 
 import math
@@ -12,18 +11,29 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.arguments import Bounds, Sample, as_values, holds_whole_support, known_bounds
-from sbs_decode.estimators.intervals import Estimate, Range, certain_bounds, z_score
+from sbs_decode.estimators.arguments import (
+    Bounds,
+    Sample,
+    as_values,
+    holds_whole_support,
+    known_bounds,
+    log_mass_left,
+)
+from sbs_decode.estimators.intervals import Distances, Estimate, Range, certain_bounds
 from sbs_decode.estimators.weights import Method, Weighting
+
+_MANY = 1e6  # trials, at which a binomial limit is the Poisson one
 
 
 class ConditionalWeighting:
     """Weights that sum to 1 over the draws that are `accepted` `[B, k]`."""
 
     def __init__(self, draws: Sample, accepted: Tensor, method: Method | None) -> None:
-        assert draws.threshold is not None
-        assert draws.log_unsampled_mass is not None
-        self.sample, self.accepted, self._log_left = draws, accepted, draws.log_unsampled_mass
+        self.sample, self.accepted, self._log_left = draws, accepted, log_mass_left(draws)
+        # Without a threshold nothing limits what a draw is worth, so the interval is that of the bounds.
+        self._threshold = (
+            torch.full_like(self._log_left, math.inf) if draws.threshold is None else draws.threshold
+        )[:, None]
         self.is_constrained = bool(draws.settings.get("conditional"))
         if self.is_constrained and method == "unordered_set":
             raise InputError(
@@ -39,66 +49,72 @@ class ConditionalWeighting:
         # In units of the total, which may itself be too small to square.
         log_unit = self._log_total.nan_to_num(neginf=0.0)
         self.log_weights = log_weights - log_unit
-        self._weights, self._missed = self.log_weights.exp(), (draws.threshold[:, None] - log_unit).exp()
-        self._noise = self._weights * (self._weights - (self._log_probs - log_unit).exp()).clamp(min=0)
-        """w²(1 - q), which times f² is a row's term in the variance."""
+        self._weights, self._log_worth = self.log_weights.exp(), self._threshold - log_unit
+        surpluses = (self._weights - (self._log_probs - log_unit).exp()).clamp(min=0)
+        self._noise = self._weights * surpluses  # w²(1 - q), which times f² is a row's term in the variance
+        self._exclusion_prob = (surpluses.square().sum(1) / self._noise.sum(1)).nan_to_num(0).clamp(min=1e-6)
 
     def estimate(self, values: Any, bounds: Bounds | None = None, level: float = 0.95) -> Estimate:
         """The value is NaN for an input with no valid draw."""
         values = as_values(values, self.accepted, bounds := bounds or known_bounds(values, self.sample))
+        return self.estimate_within(values, Range(*values.new_tensor(bounds).view(2, 1, 1)), level)
+
+    def estimate_within(self, values: Tensor, limits: Range, level: float) -> Estimate:
         columns = values.reshape(*self.accepted.shape, -1)
         value = torch.einsum("bk,bkd->bd", self._weights, columns)
         columns, centre, is_empty = columns.detach(), value.detach(), self._log_total.isneginf()
-
-        def variance(around: Tensor) -> Tensor:
-            return torch.einsum("bk,bkd->bd", self._noise, (columns - around[:, None]).square())
-
-        def end(limit: float, z: float) -> Tensor:
-            moved = (centre + self._missed * limit) / (1 + self._missed)
-            spread = (variance(moved) + (self._missed * (limit - moved)).square()).sqrt() / (1 + self._missed)
-            return (moved + z * spread).nan_to_num(limit, math.inf, -math.inf).masked_fill(is_empty, limit)
+        is_whole = holds_whole_support(self.sample)
+        shows_no_spread = is_empty | ((self.accepted.sum(1) == 1) & ~is_whole)[:, None]
+        variance = torch.einsum("bk,bkd->bd", self._noise, (columns - centre[:, None]).square())
 
         # At most all of the unsampled mass is valid.
-        log_masses = torch.cat([self._log_probs, self._log_left[:, None]], 1)
-        shares, is_whole = log_masses.softmax(1).nan_to_num(0), holds_whole_support(self.sample)
-        limits = Range(*values.new_tensor(bounds).expand(len(values), 2).split(1, 1))
+        shares = torch.cat([self._log_probs, self._log_left[:, None]], 1).softmax(1).nan_to_num(0)
         covered_sum = torch.einsum("bk,bkd->bd", shares[:, :-1], columns)
         certain = certain_bounds(covered_sum, shares[:, -1], is_whole, limits)
         certain = Range(*(limit.where(is_empty, own) for limit, own in zip(limits, certain, strict=True)))
-        ends = end(bounds[0], -z_score(level)).clamp(*certain), end(bounds[1], z_score(level)).clamp(*certain)
-        is_lone = (self.accepted.sum(1, keepdim=True) < 2) & ~is_whole[:, None]
+        gaps = torch.stack([centre - certain.low, certain.high - centre], -1).nan_to_num(posinf=0)
+        gaps = gaps.clamp(min=0).masked_fill(shows_no_spread[..., None], 0)
+        # The total is estimated too, so each margin is that of a distance from the end of the whole range.
+        reach = torch.stack([centre - limits.low, limits.high - centre], -1)
+        open_share = (gaps / reach).nan_to_num(1).clamp(min=1e-12)
+        draws = open_share * self._log_worth.neg().exp().clamp(1e-12, 1e12)[..., None]
+        exclusion_prob = open_share * self._exclusion_prob[:, None, None]
+        distances = Distances(gaps, variance[..., None].expand_as(gaps), draws, exclusion_prob)
 
         def shaped(tensor: Tensor) -> Tensor:
-            return tensor.reshape(len(values), *values.shape[2:])
+            return tensor.reshape(len(values), *values.shape[2:], *tensor.shape[2:])
 
         return Estimate(
             value=shaped(value.masked_fill(is_empty, math.nan)),
-            stderr=shaped(variance(centre).sqrt().masked_fill(is_lone | is_empty, math.inf)),
+            stderr=shaped(variance.sqrt().masked_fill(shows_no_spread, math.inf)),
             covered_mass=shares[:, :-1].sum(1),
-            truncated_mass=(self._weights * self.sample.truncated).sum(1),
+            truncated_mass=self.unconditional.truncated_mass(self._weights),
             bounds=Range(*map(shaped, certain)),
-            distances=None,
+            distances=Distances(*map(shaped, distances)),
             level=level,
-            ends=Range(*map(shaped, ends)),
+            repeats=self.sample.settings.get("repeats", 1),
+            is_conditional=True,
         )
 
-    def acceptance(self, level: float = 0.95) -> Estimate:
+    def acceptance(self) -> Estimate:
         """The probability of being valid, without bias."""
         if not self.is_constrained:
-            return self.unconditional.estimate(self.accepted, level=level)
-        log_total, missed, z = self._log_total[:, 0], self._missed[:, 0], z_score(level)
-        value, unit = log_total.exp(), log_total.nan_to_num(neginf=0.0).exp()
-        variance, covered = self._noise.sum(1), self._log_probs.logsumexp(1).exp()
+            return self.unconditional.estimate(self.accepted)
+        value, covered = self._log_total[:, 0].exp(), self._log_probs.logsumexp(1).exp()
         certain = Range(covered, (covered + self._log_left.exp()).clamp(max=1))
-        stderr = unit * variance.sqrt()
-        high = value + unit * (missed + z * (variance + missed.square()).sqrt())
+        stderr = value * self._noise.sum(1).sqrt()
+        gaps = torch.stack([value - certain.low, certain.high - value], -1).clamp(min=0)
+        # Given κ the number of valid draws is not fixed, so both ends are those of a Poisson count.
+        draws = (gaps / self._threshold.exp()).nan_to_num(1).clamp(1e-12, 1e12)
+        draws[:, 0] = _MANY
+        exclusion_prob = torch.stack([self._exclusion_prob, torch.full_like(value, 1 / _MANY)], -1)
         return Estimate(
             value=value,
             stderr=stderr,
             covered_mass=covered,
-            truncated_mass=unit * (self._weights * self.sample.truncated).sum(1),
+            truncated_mass=value * self.unconditional.truncated_mass(self._weights),
             bounds=certain,
-            distances=None,
-            level=level,
-            ends=Range((value - z * stderr).clamp(*certain), high.clamp(*certain)),
+            distances=Distances(gaps, stderr.square()[:, None].expand_as(gaps), draws, exclusion_prob),
+            repeats=self.sample.settings.get("repeats", 1),
+            is_conditional=True,
         )

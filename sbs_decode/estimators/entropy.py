@@ -1,14 +1,17 @@
-"""The entropy of the distribution over sequences."""
+"""The entropy of the distribution over sequences, and of that over answers."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.arguments import Bounds, Sample, as_values
+from sbs_decode.estimators.arguments import Bounds, Sample, as_values, log_mass_left
+from sbs_decode.estimators.conditional import ConditionalWeighting
 from sbs_decode.estimators.intervals import Estimate, Range
-from sbs_decode.estimators.keyed import check_is_plain, is_conditional
+from sbs_decode.estimators.keyed import check_is_plain, is_conditional, sum_by_key
+from sbs_decode.estimators.voting import key_indices
 from sbs_decode.estimators.weights import Method, Weighting
 
 EntropyEstimator = Literal["stepwise", "surprisal"]
@@ -38,14 +41,54 @@ def estimate_entropy(
     weighting = Weighting(sample, method)
     if bounds is not None:
         return weighting.estimate(values, bounds, level)
-    if sample.max_length is None or sample.vocab_size is None:
-        return weighting.estimate(values, (0, math.inf), level)
-
-    # No step has more entropy than log V, and there are at most V^L sequences.
-    high = (sample.max_length * sample.vocab_size.double().log())[:, None]
+    high = _log_sequence_count(sample)
     if estimator == "surprisal":
-        # A surprisal has no limit, but its mean over N sequences of total mass m is at most log(N / m).
-        high = high - weighting.unsampled_mass().clamp(min=math.ulp(0.0)).log()[:, None]
+        high = _most_surprisal(high, log_mass_left(sample)[:, None])
     return weighting.estimate_within(
         as_values(values, sample.valid), Range(torch.zeros_like(high), high), level
     )
+
+
+def answer_entropy(sample: Sample, keys: Any, level: float) -> Range:
+    """Confidence limits `[B]` for the entropy of the key, given that it is not None."""
+    answers = key_indices(keys, sample.valid, skip_none=True)
+    if (draws := sample.draws) is not None:
+        assert draws.key_ranks is not None
+        sample, answers = (
+            draws,
+            answers.gather(1, draws.key_ranks.clamp(min=0)).where(draws.key_ranks >= 0, -1),
+        )
+    weighting, count = ConditionalWeighting(sample, answers >= 0, None), max(1, int(answers.max()) + 1)
+
+    def upper_limit(values: Tensor, most: Tensor) -> Tensor:
+        interval = weighting.estimate_within(
+            values.double(), Range(torch.zeros_like(most), most), level
+        ).interval
+        assert interval is not None
+        return interval.high
+
+    # Entropy is least when the r likeliest answers have as much probability as they can, for every r.
+    most = _log_sequence_count(sample)
+    has_answer, one = answers[..., None] == torch.arange(count, device=answers.device), torch.ones_like(most)
+    order = upper_limit(has_answer, one).argsort(1, descending=True)[:, None].expand_as(has_answer)
+    totals = upper_limit(has_answer.gather(2, order).cumsum(2), one).cummax(1).values
+    low = torch.special.entr(totals.diff(dim=1, prepend=0 * one)).sum(1)
+
+    # An answer has at least the probability of its draws, which bounds its surprisal.
+    log_masses, log_left = sum_by_key(sample.log_probs, answers, count), log_mass_left(sample)[:, None]
+    log_total = log_masses.logsumexp(1, keepdim=True).logaddexp(log_left)
+    surprisals = (log_total - log_masses).gather(1, answers.clamp(min=0)).where(answers >= 0, 0)
+    high = upper_limit(surprisals, _most_surprisal(most, log_left - log_total)).minimum(most[:, 0])
+    return Range(*(end.where((answers >= 0).any(1), math.nan) for end in (low.minimum(high), high)))
+
+
+def _log_sequence_count(sample: Sample) -> Tensor:
+    """`[B, 1]`: no step has more entropy than log V, and there are at most V^L sequences."""
+    if sample.max_length is None or sample.vocab_size is None:
+        return torch.full_like(sample.log_probs[:, :1], math.inf)
+    return (sample.max_length * sample.vocab_size.double().log())[:, None]
+
+
+def _most_surprisal(log_count: Tensor, log_mass: Tensor) -> Tensor:
+    """A surprisal has no limit, but its mean over N sequences of total mass m is at most log(N / m)."""
+    return log_count - log_mass.clamp(min=math.log(math.ulp(0.0)))

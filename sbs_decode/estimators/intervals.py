@@ -4,8 +4,6 @@ The drawn sequences fix part of an expectation, and the function's range bounds 
 some distance above a certain lower bound, and some distance below a certain upper one. Each distance is the
 mean of a quantity that is never negative. However heavy its tail, such a mean has a lower confidence limit,
 and the interval moves in from each bound by that limit.
-
-Where more is known of the function than its range, an allowance for what the rows missed takes their place.
 """
 
 from __future__ import annotations
@@ -29,7 +27,7 @@ _TINY = 1e-300
 # 0 gives Clopper and Pearson's interval, which is wider than it need be. 1/3 gives about the mid-p interval,
 # whose 95% covers only 88% of fair coins at k = 4. With this value the worst binomial case has 93%.
 _PRIOR_HITS = 0.2
-_INTERNAL = ("distances", "ends", "allowance")
+_INTERNAL = ("distances", "repeats", "is_conditional")
 
 
 class Range(NamedTuple):
@@ -45,24 +43,47 @@ class Distances(NamedTuple):
     variance: Tensor
     draws: Tensor
     """How many independent draws from the unsampled mass the sample is worth."""
-    missable: Tensor
+    exclusion_prob: Tensor
     """The chance that the rows behind the estimate had of not being drawn. It is 1 for rare sequences."""
 
     def lower_limit(self, z: float) -> Tensor:
-        """A confidence limit that lies z standard errors below `value` once there are many draws.
+        """A confidence limit for the mean over B independent samples, where B may be 1.
+
+        The mean can be too high because the draws fell unevenly among outcomes like those seen, or because
+        they missed outcomes at the bound. Both at once are less likely than either: if a share s of the
+        log-likelihood goes to the second, the margin is seen·√(1 - s) + missed·s. The worst s decides.
+        """
+        pooled = self._pooled(z)
+        # No draw moves a sample by more than the standard error that it causes.
+        steps = self.variance.sqrt().minimum(self.value / self.draws)
+        step = (self.variance * steps).sum(0) / self.variance.sum(0)
+        small_draws = (self.value.sum(0) / step).maximum(pooled.draws)
+        seen = pooled._replace(draws=small_draws)._margin(z).nan_to_num(0)
+        missed = pooled._replace(variance=torch.zeros_like(seen))._margin(z)
+        margin = seen.where(seen > 2 * missed, missed + seen.square() / (4 * missed))
+        return (pooled.value - margin.minimum(pooled._margin(z))).nan_to_num(0).clamp(min=0)
+
+    def typical(self) -> Distances:
+        """One sample like the average of the B, for a mean that is no surer than its parts."""
+        value, variance = self.value.mean(0, keepdim=True), self.variance.mean(0, keepdim=True)
+        rates = (value / (self.value / each).mean(0) for each in (self.draws, self.exclusion_prob))
+        return Distances(value, variance, *rates)
+
+    def _margin(self, z: float) -> Tensor:
+        """From `value` down to a limit, which is z standard errors once there are many draws.
 
         Of all non-negative quantities with a given mean and variance, one that is either 0 or a constant is
         the most skewed towards 0. This is the binomial limit for that case. It is taken on the rows'
         whole weight, their own probability included, since there may be no others like them.
         """
-        total, draws = self.value / self.missable, self.draws / self.missable
+        total, draws = self.value / self.exclusion_prob, self.draws / self.exclusion_prob
         height = total + draws * self.variance / total
         hits = draws * total / height
-        shortfall = total - height * _beta_quantile(hits + _PRIOR_HITS, draws - hits + 1 - _PRIOR_HITS, z)
-        return (self.value - shortfall.clamp(min=0)).nan_to_num(0).clamp(min=0)
+        limit = height * _beta_quantile(hits + _PRIOR_HITS, draws - hits + 1 - _PRIOR_HITS, z)
+        return (total - limit).clamp(min=0)
 
-    def mean(self, z: float) -> Distances:
-        """The mean over B independent samples.
+    def _pooled(self, z: float) -> Distances:
+        """The B samples as one.
 
         Together they can miss a set of sequences that would be drawn up to about z² times on average. At
         worst it lies in the samples where a draw counts for most, so those decide what a draw is worth.
@@ -73,8 +94,8 @@ class Distances(NamedTuple):
         worth = (missed / missed.sum(0) * per_draw).sum(0)
         pooled_draws = (self.value.sum(0) / worth).nan_to_num(1)
         noise = self.variance + self.value.square() / self.draws
-        missable = ((noise * self.missable).sum(0) / noise.sum(0)).nan_to_num(1)
-        return Distances(self.value.mean(0), self.variance.mean(0) / len(draws), pooled_draws, missable)
+        excluded = ((noise * self.exclusion_prob).sum(0) / noise.sum(0)).nan_to_num(1)
+        return Distances(self.value.mean(0), self.variance.mean(0) / len(draws), pooled_draws, excluded)
 
 
 @dataclass(frozen=True)
@@ -93,12 +114,13 @@ class Estimate:
     bounds: Range
     """`(low, high)` that hold with certainty. They are infinite unless the function's range is known."""
     distances: Distances | None
+    """A mean keeps those of all its samples."""
     level: float = 0.95
     """The confidence level of `interval`."""
-    ends: Range | None = None
-    """The interval of a ratio, in place of `distances`. Like its bias, it does not shrink in a mean."""
-    allowance: Range | None = None
-    """For a skew that the rows may not show, in place of `distances`. It adds to `stderr` on each side."""
+    repeats: int = 1
+    """How many consecutive samples belong to each input."""
+    is_conditional: bool = False
+    """Whether it rests on an estimated total, and so has a bias that does not shrink in a mean."""
 
     def __post_init__(self) -> None:
         z_score(self.level)
@@ -116,28 +138,36 @@ class Estimate:
         It is infinite where `bounds` are.
         """
         if self.distances is None:
-            return self.ends
+            return None
         low, high = self.bounds
-        value = self.value.detach().clamp(low, high)
-        if self.allowance is not None and self.stderr is not None:
-            below, above = (self._z * self.stderr.hypot(each) for each in self.allowance)
-            ends = low.maximum(value - below), high.minimum(value + above)
-        else:
-            # Under a target the two distances can add up to more than the room that there is.
-            scale = ((high - low) / self.distances.value.sum(-1)).nan_to_num(1).clamp(max=1)
-            above_low, below_high = (self.distances.lower_limit(self._z) * scale[..., None]).unbind(-1)
-            ends = value.minimum(low + above_low), value.maximum(high - below_high)
+        value = self.value.detach().clamp(low, high).where(~self.value.isnan(), low)
+        parts = Distances(*(field[None].flatten(0, -value.ndim - 2) for field in self.distances))
+        limits = (parts.typical() if self.is_conditional else parts).lower_limit(z_score(self.level))
+        # Under a target the two distances can add up to more than the room that there is.
+        scale = ((high - low) / parts.value.mean(0).sum(-1)).nan_to_num(1).clamp(max=1)
+        above_low, below_high = (limits * scale[..., None]).unbind(-1)
+        ends = value.minimum(low + above_low), value.maximum(high - below_high)
         has_width = ends[0] < ends[1]  # rounding can close it when next to nothing is unseen
         return Range(ends[0].where(has_width, low), ends[1].where(has_width, high))
 
     def mean(self) -> Self:
         """The mean over the B samples, whose noise must be independent. The inputs count as fixed."""
-        stderr = None if self.stderr is None else self.stderr.square().sum(0).sqrt() / len(self.value)
-        distances = None if self.distances is None else self.distances.mean(self._z)
-        if stderr is None and distances is not None and len(self.value) > 1:
-            # Only the spread between systematic samples shows their noise. Different inputs add to it.
-            stderr = self.value.detach().std(0) / math.sqrt(len(self.value))
-            distances = distances._replace(variance=stderr.square()[..., None].expand_as(distances.value))
+        count, distances = len(self.value), self.distances
+        if self.value.isnan().any():
+            index = int(self.value.isnan().nonzero()[0, 0]) // self.repeats
+            raise InputError(
+                f"input {index} has no estimate to average, since none of its draws passed: "
+                "raise `max_draws`, or leave it out with `samples.select(samples.valid.any(1))`"
+            )
+        stderr = None if self.stderr is None else self.stderr.square().sum(0).sqrt() / count
+        if stderr is None and distances is not None and count > 1:
+            # Only the spread between an input's systematic samples shows their noise. Without repeats, the
+            # spread between inputs is an upper bound.
+            groups = self.value.detach().unflatten(0, (-1, self.repeats if self.repeats > 1 else count))
+            deviations = (groups - groups.mean(1, keepdim=True)).flatten(0, 1)
+            squares = deviations.square() * count / (count - len(groups))
+            stderr = squares.sum(0).sqrt() / count
+            distances = distances._replace(variance=squares[..., None].expand_as(distances.value))
         return replace(
             self,
             value=self.value.mean(0),
@@ -146,8 +176,7 @@ class Estimate:
             truncated_mass=self.truncated_mass.mean(0),
             bounds=Range(*(end.mean(0) for end in self.bounds)),
             distances=distances,
-            ends=None if self.ends is None else Range(*(end.mean(0) for end in self.ends)),
-            allowance=None if self.allowance is None else Range(*map(_allowance_of_mean, self.allowance)),
+            repeats=1,
         )
 
     def __sub__(self, other: Estimate) -> Difference:
@@ -161,8 +190,6 @@ class Estimate:
         """Join the estimates of several batches."""
         errors = [part.stderr for part in parts if part.stderr is not None]
         distances = [part.distances for part in parts if part.distances is not None]
-        ends = [part.ends for part in parts if part.ends is not None]
-        allowances = [part.allowance for part in parts if part.allowance is not None]
         has_errors, has_distances = len(errors) == len(parts), len(distances) == len(parts)
         return replace(
             parts[0],
@@ -170,24 +197,11 @@ class Estimate:
             stderr=torch.cat(errors) if has_errors else None,
             covered_mass=torch.cat([part.covered_mass for part in parts]),
             truncated_mass=torch.cat([part.truncated_mass for part in parts]),
-            bounds=_joined([part.bounds for part in parts]),
+            bounds=Range(*map(torch.cat, zip(*(part.bounds for part in parts), strict=True))),
             distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_distances else None,
-            ends=_joined(ends) if len(ends) == len(parts) else None,
-            allowance=_joined(allowances) if len(allowances) == len(parts) else None,
+            repeats=math.gcd(*(part.repeats for part in parts)),
+            is_conditional=any(part.is_conditional for part in parts),
         )
-
-    @property
-    def _z(self) -> float:
-        return z_score(self.level)
-
-
-def _joined(ranges: Sequence[Range]) -> Range:
-    return Range(*map(torch.cat, zip(*ranges, strict=True)))
-
-
-def _allowance_of_mean(allowances: Tensor) -> Tensor:
-    """Over B like inputs, its square shrinks by √B more than the variance does, as skewness does."""
-    return torch.linalg.vector_norm(allowances, 4, 0) / len(allowances)
 
 
 def _short(value: object) -> str:

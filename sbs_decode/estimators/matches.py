@@ -54,7 +54,7 @@ class Luck(NamedTuple):
     """`[k, C]`: for each token of each span, at the steps where it would have brought that span on."""
     in_tokens: Tensor
     """`[k, M]`: for each token of the references, at the steps near its place."""
-    mishaps: Tensor
+    surprisal_controls: Tensor
     """`[k, 2]`: surprisal per token of the reference, and EOS, times the share of the output left."""
     is_matched: Tensor
     """`[k, S]`: whether the row holds each span."""
@@ -144,7 +144,7 @@ class ReferenceSpans:
         return Luck(
             in_spans=in_spans.mul_(is_on_track & is_next[:, self.spans]).sum(2),
             in_tokens=leading.sum(2),
-            mishaps=torch.stack([surprise, luck[:, -1]], 1) @ left,
+            surprisal_controls=torch.stack([surprise, luck[:, -1]], 1) @ left,
             is_matched=(matches[..., -1] > self.earlier).float(),
             is_reached=(rank >= 2).float(),
             next_probs=probs.gather(2, closest[..., None])[..., 0] * (rank >= 2),

@@ -16,7 +16,6 @@ from sbs_decode.estimators.arguments import Sample, as_values
 from sbs_decode.estimators.comparison import Difference
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.keyed import weigh
-from sbs_decode.estimators.score_allowance import score_allowance
 from sbs_decode.estimators.score_controls import Scores, follows_references, score_corrections
 from sbs_decode.estimators.weights import Method, Weighting
 from sbs_decode.extras import import_extra
@@ -160,8 +159,7 @@ def expected_score(
     """The expected sentence `"bleu"` or `"chrf"` of each input, given `samples.texts(tokenizer)`.
 
     `trg_lang`, the language of the references, chooses BLEU's tokenizer. `options` go to sacrebleu.
-    If the sample was drawn with these `references`, the default `method` subtracts a control variate. From
-    k = 10 up, its interval then assumes that the outputs not drawn score much as translations do.
+    If the sample was drawn with these `references`, the default `method` subtracts a control variate.
     """
     # A selection of the samples need not hold each input's repeats, and so has references for each sample.
     repeats = 1 if len(references) == len(samples.log_probs) else samples.settings.get("repeats", 1)
@@ -176,7 +174,6 @@ def expected_score(
         values = as_values(scores.values, samples.valid)
         shift, luck = score_corrections(weighting, groups, scores._replace(values=values.cpu()))
         estimate = weighting.corrected(estimate, shift, values - luck)
-        estimate = replace(estimate, allowance=score_allowance(weighting, values, metric))
     return ExpectedScore(**vars(estimate), signature=scores.signature, has_control_variate=is_controlled)
 
 

@@ -99,7 +99,7 @@ def score_corrections(weighting: Weighting, groups: Groups, scores: Scores) -> t
             worth = _slopes(own, sum(map(len, units)) / len(units)) @ spans.counts.T
             entropies = rows.entropies.sum(1).view(-1, k).float()
             coefficients = _coefficients(spans, luck, own, worth, entropies).double()
-            controls = torch.cat([luck.in_spans, luck.mishaps, luck.in_tokens], 2).double()
+            controls = torch.cat([luck.in_spans, luck.surprisal_controls, luck.in_tokens], 2).double()
             shifts[part] = left_out_estimate(thresholds.select(part, k), controls, coefficients)
             explained[part, :k] = (controls * coefficients).sum(2)
     return shifts.to(sample.valid.device), explained.to(sample.valid.device)
@@ -123,7 +123,7 @@ def _coefficients(
     prior = _GUESS_ROWS / (values.shape[1] - 1)
     chances = mean_of_others(luck.next_probs + prior * (guess.chance + _CHANCE_ELSEWHERE * luck.best_probs))
     of_spans = worth[..., spans.spans] * spans.completion(chances / mean_of_others(luck.is_reached + prior))
-    of_mishaps = -torch.tensor([guess.surprise, 1]) * mean_of_others(values)
+    of_surprisal = -torch.tensor([guess.surprise, 1]) * mean_of_others(values)
 
     # The regression takes the tokens of all references in the order of their places.
     count = min(len(spans.tokens), _MOST_CAUSES)
@@ -136,9 +136,9 @@ def _coefficients(
         (luck.in_spans, -of_spans, lasts[spans.spans]),
         (values, torch.ones_like(values), end),
         (luck.is_matched, -worth, end.expand_as(lasts)),
-        (luck.mishaps, -of_mishaps, end.expand(2)),
+        (luck.surprisal_controls, -of_surprisal, end.expand(2)),
         strict=True,
     )
     penalty = _PENALTY + _PENALTY_PER_NAT * mean_of_others(entropies) / spans.length
     effects = causal_ridge(causes, torch.cat(outcomes, 2), torch.cat(weights, 2), torch.cat(places), penalty)
-    return torch.cat([of_spans, of_mishaps, effects[..., ranks]], 2)
+    return torch.cat([of_spans, of_surprisal, effects[..., ranks]], 2)

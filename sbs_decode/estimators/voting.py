@@ -10,8 +10,9 @@ from torch import Tensor
 
 from sbs_decode.core.checks import as_python
 from sbs_decode.errors import InputError, InputTypeError
-from sbs_decode.estimators.arguments import Sample
-from sbs_decode.estimators.keyed import weigh
+from sbs_decode.estimators.arguments import Sample, log_mass_left
+from sbs_decode.estimators.intervals import Range
+from sbs_decode.estimators.keyed import is_conditional, sum_by_key, weigh
 from sbs_decode.estimators.weights import Method
 
 Groups = dict[Hashable, float]
@@ -37,11 +38,33 @@ def answer_shares(sample: Sample, keys: Any, method: Method | None) -> list[Grou
     return group_weights(keys, shares, answered)
 
 
-def answer_entropy(sample: Sample, keys: Any, method: Method | None) -> Tensor:
-    """`[B]`: the entropy of the answers' shares. With no answer it is NaN, since 0 would mean certainty."""
-    groups = answer_shares(sample, keys, method)
-    shares = (sample.log_probs.new_tensor([*group.values()] or [math.nan]) for group in groups)
-    return torch.stack([torch.special.entr(each).sum() for each in shares])
+def probability_bounds(sample: Sample, keys: Any) -> Range:
+    """Each `[B, k]`. What was not drawn may all have a row's key, and any part of it may be valid."""
+    log_masses, log_left = sample.log_masses, log_mass_left(sample.draws or sample)[:, None]
+    log_drawn = log_masses.logsumexp(1, keepdim=True)
+    if keys is not None:
+        indices = key_indices(keys, sample.valid, skip_none=False)
+        log_masses = sum_by_key(log_masses, indices, indices.shape[1]).gather(1, indices.clamp(min=0))
+    has_keys = keys is not None or (sample.draws and sample.settings.get("distinct_by", "tokens") != "tokens")
+    log_same_key = log_left if has_keys else torch.full_like(log_left, -math.inf)
+    low, high = log_masses, log_masses.logaddexp(log_same_key)
+    if is_conditional(sample):
+        low, high = low - log_drawn.logaddexp(log_left), high - log_drawn.logaddexp(log_same_key)
+    return Range(*(end.exp().clamp(max=1).where(sample.valid, 0) for end in (low, high)))
+
+
+def key_indices(keys: Any, valid: Tensor, skip_none: bool) -> Tensor:
+    """`[B, k]`: each input's keys numbered from 0, with -1 for fillers and for what is skipped."""
+    rows = []
+    for row, flags in zip(keys_by_input(keys, valid), valid.tolist(), strict=True):
+        indices: dict[Hashable, int] = {}
+        rows.append(
+            [
+                indices.setdefault(key, len(indices)) if is_valid and not (skip_none and key is None) else -1
+                for key, is_valid in zip(row, flags, strict=True)
+            ]
+        )
+    return torch.tensor(rows, device=valid.device)
 
 
 def keys_by_input(keys: Any, valid: Tensor) -> list[list[Hashable]]:

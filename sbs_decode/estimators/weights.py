@@ -17,12 +17,13 @@ from sbs_decode.estimators.arguments import (
     as_values,
     holds_whole_support,
     known_bounds,
+    log_mass_left,
+    mass_left_by,
 )
 from sbs_decode.estimators.intervals import Distances, Estimate, Range, certain_bounds
 from sbs_decode.estimators.thresholds import Thresholds
 
 Method = Literal["unordered_set", "importance", "normalized"]
-_SHARED_ERROR = 0.5  # about 0 on real translations, and up to 1 on toy models
 
 
 class Weighting:
@@ -71,26 +72,29 @@ class Weighting:
             default = self if is_default else Weighting(self.sample, None, self.target)
             distances = Distances(*map(shaped, default._distances(columns, limits)))
         covered_sum = _weighted_sum(self.log_probs.exp(), columns)
-        bounds = certain_bounds(covered_sum, self.unsampled_mass(), holds_whole_support(self.sample), limits)
+        left = log_mass_left(self.sample).exp() if self.target is None else mass_left_by(self.log_probs)
+        bounds = certain_bounds(covered_sum, left, holds_whole_support(self.sample), limits)
         if self.sample.settings.get("strategy") == "systematic_beam" and self.target is None:
             distances = Distances(*map(shaped, self._as_one_draw(columns, limits)))
         return Estimate(
             value=shaped(value),
             stderr=stderr,
             covered_mass=self.log_probs.logsumexp(1).exp().clamp(max=1),
-            truncated_mass=self._truncated_mass(weights),
+            truncated_mass=self.truncated_mass(weights),
             bounds=Range(*map(shaped, bounds)),
             distances=distances,
             level=level,
+            repeats=self.sample.settings.get("repeats", 1),
         )
 
     def corrected(self, plain: Estimate, shift: Tensor, residuals: Tensor) -> Estimate:
         """The default estimate `plain` less a control's `shift` `[B]`, which leaves `residuals` `[B, k]`."""
         assert self.thresholds is not None
         assert plain.distances is not None
-        # Rows that set each other's coefficients err together, which their spread does not show.
-        others = (self.sample.valid.sum(1, keepdim=True) - 1).clamp(min=1)
-        variance = self._variance(self.thresholds, residuals[..., None]) * (1 + _SHARED_ERROR / others)
+        # Var = Σ Var(e_i) + Σ Cov(e_i, e_j), since the other rows set a row's coefficients. Fitting a slope
+        # on k - 1 rows causes 1/k of the first sum, and by Cauchy-Schwarz the second is no more than that.
+        k = self.sample.valid.sum(1, keepdim=True)
+        variance = self._variance(self.thresholds, residuals[..., None]) * (1 + 1 / k)
         distances = plain.distances._replace(
             value=plain.distances.value + torch.stack([-shift, shift], -1), variance=variance.expand(-1, 2)
         )
@@ -132,16 +136,10 @@ class Weighting:
         surpluses = (weights - self.log_probs.exp()).clamp(min=0)
         value = _weighted_sum(surpluses, margins)
         uncertain = _weighted_sum(weights * (surpluses > 1e-9 * weights), margins)
-        missable = (value / uncertain).nan_to_num(1).clamp(1e-6, 1)
-        return Distances(value, torch.zeros_like(value), missable, missable)
+        exclusion_prob = (value / uncertain).nan_to_num(1).clamp(1e-6, 1)
+        return Distances(value, torch.zeros_like(value), exclusion_prob, exclusion_prob)
 
-    def unsampled_mass(self) -> Tensor:
-        """`[B]`, under the target if there is one."""
-        if self.sample.log_unsampled_mass is not None and self.target is None:
-            return self.sample.log_unsampled_mass.exp()
-        return _mass_left_by(self.log_probs)
-
-    def _truncated_mass(self, weights: Tensor) -> Tensor:
+    def truncated_mass(self, weights: Tensor) -> Tensor:
         if self.sample.truncated is None:
             return torch.full_like(weights[:, 0], math.nan)
         return (weights * self.sample.truncated).sum(1).clamp(max=1)
@@ -191,18 +189,13 @@ def _own_log_weights(sample: Sample, method: Method | None) -> Tensor:
     # The floor decides among rows that were all certain to be drawn, to within rounding.
     excess = (sample.log_probs - sample.log_weights).expm1().neg().clamp(min=1e-16)
     log_shares = (sample.log_weights + excess.log()).masked_fill(~sample.valid, -math.inf).log_softmax(1)
-    mass = _mass_left_by(sample.log_probs).masked_fill(holds_whole_support(sample), 0)
-    return sample.log_probs.logaddexp(mass.log()[:, None] + log_shares)
+    return sample.log_probs.logaddexp(log_mass_left(sample)[:, None] + log_shares)
 
 
 def _margins(values: Tensor, limits: Range) -> Tensor:
     """`[B, k, D, 2]`: how far each value lies from each end of its range, and 0 from an infinite one."""
     margins = torch.stack([values - limits.low[..., None], limits.high[..., None] - values], -1)
     return margins.nan_to_num(posinf=0).clamp(min=0)
-
-
-def _mass_left_by(log_probs: Tensor) -> Tensor:
-    return log_probs.logsumexp(1).clamp(max=0).expm1().neg()
 
 
 def _weighted_sum(weights: Tensor, values: Tensor) -> Tensor:

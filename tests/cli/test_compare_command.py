@@ -53,6 +53,20 @@ def test_a_file_compares_the_same_however_it_was_saved(command, evaluated):
     assert command("compare", first, second) == expected
 
 
+def test_the_fitted_interval_in_a_file_of_release_0_2_is_replaced(command, evaluated):
+    first, second = evaluated("a"), evaluated("b", "--seed 1")
+    expected = command("compare", first, second)
+    *sentences, mean = records(second)
+    for record in sentences:
+        record["state"]["bleu"]["allowance"] = ["0.1", "0.1"]
+    mean["bleu"]["interval"] = [mean["bleu"]["value"]] * 2
+    second.write_text("\n".join(map(json.dumps, [*sentences, mean])))
+    assert command("compare", first, second) == expected
+
+    second.write_text(second.read_text().replace('"distances": [', '"distances": [1, ', 1))
+    assert "is damaged" in command("compare", first, second)[2]
+
+
 def test_a_released_file_opens(command):
     status, out, _ = command("compare", *[RELEASED / "evaluate.jsonl"] * 2)
     assert (status, json.loads(out)["bleu"]["difference"]) == (0, 0)

@@ -102,15 +102,6 @@ def test_control_variates_are_the_default_and_lower_the_error(evaluate):
     assert ours["chrf"]["value"] != plain["chrf"]["value"]  # on an untrained model it gains nothing
 
 
-def test_from_ten_rows_up_the_mean_has_the_interval_of_a_corrected_score(evaluate):
-    *sentences, mean = records(evaluate("source first -k 10 --max-new-tokens 6"))
-    rises = [float(each["state"]["chrf"]["allowance"][1]) for each in sentences]
-    allowance = sum(rise**4 for rise in rises) ** 0.25 / len(rises)
-    figures = mean["chrf"]
-    margin = 1.96 * (figures["stderr"] ** 2 + allowance**2) ** 0.5
-    assert figures["interval"][1] - figures["value"] == pytest.approx(margin, rel=1e-3)
-
-
 def test_the_table_shows_the_same_figures(evaluate):
     mean = records(evaluate("source first -k 4 --tokenize char"))[-1]["bleu"]
     _, out, _ = evaluate("source first -k 4 --tokenize char --format table")

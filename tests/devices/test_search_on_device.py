@@ -112,7 +112,12 @@ def test_estimates(device):
         estimates += [samples.estimate(samples.truncated, target=samples.log_probs - 1)]
         numbers = [each.cpu() for estimate in estimates for each in (estimate.value, *estimate.interval)]
         choices = [decision.row for decision in minimum_bayes_risk(samples, texts)]
-        return numbers, samples.answer_entropy(texts).cpu(), choices, samples.select(1).weights().cpu()
+        return (
+            numbers,
+            [end.cpu() for end in (*samples.answer_entropy(texts), *samples.probability_bounds(texts))],
+            choices,
+            samples.select(1).weights().cpu(),
+        )
 
     expected, ours = (
         results(sample(model, **inputs, **SETTINGS)) for model, inputs in on_both("llama", device)

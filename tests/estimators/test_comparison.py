@@ -65,6 +65,14 @@ def test_the_bootstrap_of_one_input_and_of_equal_systems():
     assert paired_bootstrap(torch.zeros(9), 0.95) == Range(0, 0)
 
 
+def test_the_bootstrap_does_not_count_repeats_as_inputs():
+    first, second = estimates(3, 12)
+    by_input = (first - second).value.view(4, 3).mean(1)
+    assert (replace(first, repeats=3) - replace(second, repeats=3)).bootstrap() == paired_bootstrap(
+        by_input, 0.95
+    )
+
+
 def test_refusals():
     first, second = estimates(3, 4)
     with pytest.raises(InputError, match=r"same inputs, and the shapes are \[4\] and \[\]"):

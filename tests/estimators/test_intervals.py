@@ -4,6 +4,7 @@ A width is given as a multiple of the ideal one, which is 3.92 true standard dev
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -15,9 +16,10 @@ from scipy.stats import beta, hypergeom
 from toy_samples import coverage, expectation, means_of, sample_of, toy_samples, values_of
 from toys import EOS, markov_distribution, markov_model, random_logits
 
-from sbs_decode import Estimate
+from sbs_decode import Estimate, Samples
 from sbs_decode.core.noise import root_keys
 from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.estimators.conditional import ConditionalWeighting
 from sbs_decode.estimators.intervals import Range, _beta_quantile
 from sbs_decode.strategies.design_beams import systematic_beam_search
 
@@ -129,6 +131,22 @@ def test_a_mean_over_unlike_inputs_covers_and_narrows():
     torch.testing.assert_close(mean.stderr, parts[0].value.std(0) / REPEATS**0.5, rtol=0.15, atol=0)
 
 
+@pytest.mark.parametrize("expected_hits", [1, 3, 4, 10])
+@pytest.mark.parametrize("spread", [0.01, 0.15])
+def test_a_mean_covers_a_rare_extreme_among_ordinary_noise_and_nears_the_ideal(expected_hits, spread):
+    """In 50 samples of 10 rare outcomes, a value of 1 is expected only so many times."""
+    generator, share = torch.Generator().manual_seed(0), expected_hits / 500
+    is_hit = torch.rand(50, 10, 1000, generator=generator) < share
+    values = (0.3 + spread * (torch.rand(50, 10, 1000, generator=generator) - 0.5) * 12**0.5).where(
+        ~is_hit, 1
+    )
+    sample = toy_samples(torch.zeros(1, 5000), 1, k=10, repeats=50)
+    mean = sample.estimate(values, bounds=(0, 1)).mean()
+    assert coverage(mean.interval, 0.3 + 0.7 * share) >= 0.95
+    if spread == 0.15:
+        assert widths(mean) < 1.1 * 3.92 * mean.value.std()
+
+
 def test_inputs_on_which_the_function_is_constant_lend_a_mean_no_certainty():
     few, many = toy_samples(torch.zeros(1, 3), 1, k=2, repeats=300), one_step_samples("flat").head(2)
     varying, constant = few.estimate(few.tokens[..., 0] > 0), many.estimate(many.tokens[..., 0] < 0)
@@ -167,6 +185,25 @@ def test_mass_that_the_sample_cannot_reach_stays_inside_the_interval(k):
     estimate, truth = estimate_on(reachable, log_probs("zipf")), log_probs("zipf").exp() @ FUNCTIONS
     assert coverage(estimate.interval, truth) > 0.95
     assert coverage(estimate.mean().interval, truth) == 1
+
+
+@pytest.mark.parametrize("share", [0.15, 0.5, 1])
+@pytest.mark.parametrize("model", LOGITS)
+def test_a_conditional_estimate_and_its_acceptance_are_covered(model, share):
+    is_valid = torch.rand(300, generator=torch.Generator().manual_seed(5)) < share
+    probs = log_probs(model).exp() * is_valid
+    for k in (2, 20):
+        samples = replace(one_step_samples(model).head(k), settings={"conditional": True})
+        outcomes = samples.tokens[..., 0]
+        weighting = ConditionalWeighting(samples, is_valid[outcomes], None)
+        estimate = weighting.estimate(FUNCTIONS[outcomes], (0, 1))
+        for each, truth in [
+            (estimate, probs @ FUNCTIONS / probs.sum()),
+            (weighting.acceptance(), probs.sum()),
+        ]:
+            assert coverage(each.interval, truth) > 0.92
+            if not each.value.isnan().any():
+                assert coverage(means_of(each, 30).interval, truth) > 0.92
 
 
 LONG = 24
@@ -278,6 +315,15 @@ def test_the_systematic_beam_covers_on_sequences(k):
         assert_covers_alone_and_in_means(estimate, expectation(function, distribution))
         mean = estimate.mean()
         assert 0.9 < (mean.interval.high - mean.interval.low) / (3.92 * mean.stderr) < 1.4
+
+
+def test_the_differences_between_inputs_are_no_noise_of_the_systematic_beam():
+    samples = systematic_samples(torch.zeros(1, 9), 1, 2)
+    values = (samples.tokens[..., 0] > 4) + 10.0 * (torch.arange(1500) // 500)[:, None]
+    estimate = Samples.from_draw(samples, settings={"repeats": 500}).estimate(values)
+    assert estimate.mean().stderr.item() == pytest.approx(
+        estimate.value[:500].std().item() / 1500**0.5, rel=0.1
+    )
 
 
 def test_the_systematic_beam_covers_where_all_rows_toss_the_same_coin():

@@ -3,10 +3,15 @@ import math
 import pytest
 import sacrebleu
 import torch
-from toy_samples import Words, assert_unbiased, expectation, sample_of, text, toy_samples
-from toys import markov_distribution, random_logits
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_samples import Words, assert_unbiased, coverage, expectation, sample_of, text, toy_samples
+from toys import markov_distribution, markov_model, random_logits
 
 from sbs_decode import minimum_bayes_risk
+from sbs_decode.core.noise import root_keys
+from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.strategies.design_beams import systematic_beam_search
 
 LOGITS = random_logits(4)
 DISTRIBUTION = markov_distribution(LOGITS, 3)
@@ -27,9 +32,64 @@ def test_sequences_with_one_text_add_their_weights():
     [groups] = samples.group(texts)
     assert groups == pytest.approx(distribution)
     assert list(groups) == sorted(distribution, key=distribution.get, reverse=True)
-    assert samples.answer_entropy(texts).item() == pytest.approx(
-        -sum(p * math.log(p) for p in distribution.values())
-    )
+    entropy = -sum(p * math.log(p) for p in distribution.values())
+    assert torch.cat(samples.answer_entropy(texts)).tolist() == pytest.approx([entropy] * 2)
+
+
+RANKS = torch.arange(300)
+ANSWERS = {
+    "all differ": RANKS,
+    "two": RANKS % 2,
+    "one": 0 * RANKS,
+    "one and a scatter": RANKS * (RANKS % 10 == 3),
+    "most have none": RANKS.double().where(RANKS % 3 == 1, math.nan),
+}
+
+
+def answer_entropy_of(probs, answers):
+    totals = torch.stack([probs[answers == each].sum() for each in answers[~answers.isnan()].unique()])
+    return torch.special.entr(totals / totals.sum()).sum()
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2])
+def test_the_range_of_the_answers_entropy_covers_and_narrows(exponent):
+    log_probs = (-exponent * (RANKS + 1.0).double().log()).log_softmax(0)
+    largest = toy_samples(log_probs[None], 1, k=40, repeats=200)
+    for answers in ANSWERS.values():
+        widths = []
+        for samples in map(largest.head, (2, 10, 40)):
+            low, high = ends = samples.answer_entropy(answers[samples.tokens[..., 0]])
+            is_answered = ~low.isnan()
+            ends = type(ends)(low[is_answered], high[is_answered])
+            assert coverage(ends, answer_entropy_of(log_probs.exp(), answers)) >= 0.93
+            widths.append((high - low).nanmean())
+        assert widths[2] < 0.8 * widths[0]
+
+
+def test_the_range_tells_apart_entropies_that_the_weights_cannot():
+    steep, flat = (toy_samples(-exponent * (RANKS + 1.0).log()[None], 1, k=20) for exponent in (1.6, 0))
+    assert steep.answer_entropy(steep.tokens[..., 0]).high < 3 < flat.answer_entropy(flat.tokens[..., 0]).high
+
+
+def test_weights_of_a_strategys_own_give_a_certain_range():
+    log_probs = (-1.5 * (RANKS + 1.0).double().log()).log_softmax(0)
+    engine = SequenceModelEngine(markov_model(log_probs[None], 1))
+    samples = systematic_beam_search(engine, root_keys(0, 1, 50), 10)
+    for answers in ANSWERS.values():
+        ends = samples.answer_entropy(answers[samples.tokens[..., 0]])
+        assert coverage(ends, answer_entropy_of(log_probs.exp(), answers)) == 1
+
+
+@given(st.integers(0, 10**6), st.integers(1, 12))
+def test_probability_bounds_hold_for_rows_and_keys(seed, k):
+    samples = toy_samples(LOGITS, 3, k, seed=seed)
+    for end in samples.probability_bounds():
+        torch.testing.assert_close(end, samples.log_probs.exp())
+    [texts] = samples.texts(Words())
+    truth = [expectation(lambda tokens, key=key: text(tokens) == key, DISTRIBUTION) for key in texts]
+    low, high = ends = samples.probability_bounds(texts)
+    assert coverage(ends, torch.tensor(truth, dtype=torch.float64)) == 1
+    torch.testing.assert_close(high - low, samples.log_unsampled_mass.exp().expand(1, k))
 
 
 def test_group_weights_are_unbiased():
@@ -55,9 +115,8 @@ def test_a_row_without_an_answer_abstains(keys):
     samples = whole(0.5, 0.3, 0.05, 0.15)
     assert samples.vote(keys) == [8]
     assert samples.group(keys) == [pytest.approx({None: 0.8, 8: 0.15, 7: 0.05})]
-    assert samples.answer_entropy(keys).item() == pytest.approx(
-        -0.25 * math.log(0.25) - 0.75 * math.log(0.75)
-    )
+    entropy = -0.25 * math.log(0.25) - 0.75 * math.log(0.75)
+    assert torch.cat(samples.answer_entropy(keys)).tolist() == pytest.approx([entropy] * 2)
     [decision] = minimum_bayes_risk(samples, keys, lambda cs, rs: [[c == r for r in rs] for c in cs])
     assert decision == (8, 3, pytest.approx(0.75))
 
@@ -71,7 +130,7 @@ def test_empty_and_very_rare_answers_are_answers():
 def test_with_no_answer_at_all_nothing_wins():
     samples, keys = whole(0.5, 0.5, 0), [None, None, "filler"]
     assert samples.vote(keys) == [None]
-    assert samples.answer_entropy(keys).isnan().all()
+    assert torch.cat(samples.answer_entropy(keys)).isnan().all()
     [decision] = minimum_bayes_risk(samples, keys)
     assert decision.text is None
     assert math.isnan(decision.expected_utility)

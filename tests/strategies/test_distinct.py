@@ -128,6 +128,24 @@ def test_conditional_intervals_hold_their_level(k):
         assert estimate.stderr.square().mean().sqrt() == pytest.approx(estimate.value.std(), rel=0.25)
 
 
+@pytest.mark.parametrize(
+    "options", [{"distinct_by": count_b}, {"accept": has_a}, {"distinct_by": count_b, "accept": has_a}]
+)
+def test_records_bound_each_rows_probability_and_the_answers_entropy_is_covered(options):
+    key = b_of if "distinct_by" in options else tuple
+    masses = key_distribution(key, *([has_a] if "accept" in options else []))
+    probs = {name: mass / sum(masses.values()) for name, mass in masses.items()}
+    samples = select(2, 100, **options)
+    for record in samples.records():
+        assert (
+            record["min_probability"] - 1e-12
+            <= probs[key(record["tokens"])]
+            <= record["max_probability"] + 1e-12
+        )
+    ends = samples.answer_entropy([[*map(key, rows)] for rows in drawn(samples)])
+    assert coverage(ends, -sum(p * math.log(p) for p in probs.values())) >= 0.95
+
+
 def test_estimates_over_keys_are_unbiased_and_covered():
     samples = select(3, 4000, distinct_by="text")
     for estimate, function in [
@@ -209,6 +227,11 @@ def test_an_input_that_is_done_costs_no_rows():
     estimate = samples.estimate(samples.valid)
     assert estimate.value[1].isnan()
     assert [end[1] for end in estimate.interval] == [0, 1]
+    for average in (estimate.mean, (estimate - estimate).bootstrap):
+        with pytest.raises(InputError, match="input 1 has no estimate"):
+            average()
+    passed = samples.select(samples.valid.any(1))
+    assert passed.estimate(passed.valid).mean().value.item() == pytest.approx(1)
     assert samples.vote([["x", "x"], ["", ""]]) == ["x", None]
     assert samples.select(1).draws.valid.sum() == 40
 
