@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from sbs_decode.core.layouts import Prefixes as Prefixes
+    from sbs_decode.core.prefixes import Prefixes as Prefixes
     from sbs_decode.core.sequence_model import SequenceModel as SequenceModel
     from sbs_decode.dispatch import extend as extend
     from sbs_decode.dispatch import sample as sample
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Estimate": "estimators.intervals",
     "Grammar": "grammars.grammar",
-    "Prefixes": "core.layouts",
+    "Prefixes": "core.prefixes",
     "Samples": "samples",
     "SequenceModel": "core.sequence_model",
     "StatefulLogitsProcessor": "hf.generate.stateful",

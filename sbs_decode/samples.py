@@ -14,10 +14,9 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from sbs_decode.container import batching, display, storage
-from sbs_decode.container.fields import BATCHED, field_names, filler, joined, mapped
+from sbs_decode.container.fields import BATCHED, field_names, filler, mapped
 from sbs_decode.core.checks import check_count
-from sbs_decode.core.history import History
-from sbs_decode.core.trace import Trace
+from sbs_decode.core.tree import Tree
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds, with_notes
 from sbs_decode.estimators.controls import controlled_estimate, free_controls
@@ -77,8 +76,8 @@ class Samples(ModelOutput):
     """`[B]`: the log of the total probability of the sequences that were not drawn."""
     log_weights: Tensor | None = _per("row", -math.inf)
     """`[B, k]`: the other strategies' log-weights. Those have no Gumbels, threshold or unsampled mass."""
-    trail: Trace | None = _per("input")
-    """The search trace, from which `extend` goes on."""
+    trail: Tensor | None = _per("input")
+    """The tree of each search, from which `extend` goes on. Its layout is not part of the interface."""
     settings: dict[str, Any] = _per("sample")
     """The strategy, the seed and the generation settings in force."""
     inputs_digest: Tensor | None = _per("input")
@@ -105,22 +104,9 @@ class Samples(ModelOutput):
     """`[B]`: how many prefixes a conditional search ran the model on."""
 
     @classmethod
-    def from_history(cls, history: History, **fields: Any) -> Samples:
-        """The sequences that a search found, with the `fields` that its strategy adds."""
-        tokens, token_log_probs, token_entropies, lengths = history.sequences()
-        return cls.from_rows(
-            tokens=tokens,
-            token_log_probs=token_log_probs,
-            token_entropies=token_entropies,
-            lengths=lengths,
-            log_probs=history.beam.log_probs,
-            valid=history.beam.log_probs > -math.inf,
-            truncated=history.truncated,
-            max_length=lengths.new_full([len(lengths)], history.max_length),
-            vocab_size=lengths.new_full([len(lengths)], history.vocab_size),
-            settings={},
-            **fields,
-        )
+    def from_tree(cls, tree: Tree, is_ordered: bool = False) -> Samples:
+        """The sequences that a search drew, which may be in Gumbel order."""
+        return cls.from_rows(settings={}, **tree.fields(is_ordered))
 
     @classmethod
     def from_draw(
@@ -184,6 +170,7 @@ class Samples(ModelOutput):
             threshold=self["threshold"].maximum(gumbels.amax(1)),
             log_unsampled_mass=self["log_unsampled_mass"].logaddexp(log_probs.logsumexp(1)),
             keys_wanted=self.keys_wanted,
+            trail=self.trail,
         )
 
     def by_key(self) -> Samples:
@@ -200,10 +187,6 @@ class Samples(ModelOutput):
         places = torch.arange(ranks.shape[1], device=ranks.device).where(is_likeliest, -1)
         rows, gumbels = largest(places, -1)[:, :width], largest(self["gumbels"], -math.inf)[:, :width]
         return replace(self.take(rows), gumbels=gumbels, key_ranks=None, draws=self)
-
-    def followed_by(self, more: Samples) -> Samples:
-        """The rows of both, input by input. As for `take`, the result has no threshold."""
-        return self._with_rows(joined([self, more], 1, "token", "row"))
 
     def select(self, inputs: Any) -> Samples:
         """Some of the B samples, given by an index, a list of indices, a slice or a mask `[B]`.
@@ -246,7 +229,7 @@ class Samples(ModelOutput):
         """Write a safetensors file. An earlier one is replaced only once the new one is complete.
 
         The file holds no pickle and no code. Its tensors are named after the fields, and its metadata hold
-        the settings, a checksum and the format version, which is 1. Later releases will open it.
+        the settings, a checksum and the format version, which is 2. Later releases will open it.
         """
         storage.save(self, path)
 

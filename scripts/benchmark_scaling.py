@@ -12,9 +12,9 @@ import torch
 from measuring import SMOLLM, T5, measure, print_table, seconds
 
 import sbs_decode
+from sbs_decode.core.beam import select
 from sbs_decode.core.gumbel import Nodes, condition_on_maximum
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.search import select
 from sbs_decode.core.vocabulary import Blocks, NextTokens
 
 

@@ -26,22 +26,22 @@ class Profile(NamedTuple):
 
 @contextmanager
 def counting_rows():
-    """A list that gets the rows of each step. A hook on the model could keep it from its fast path."""
-    from sbs_decode.core.vocabulary import NextTokens
+    """A list that gets the rows of each decoding pass. A hook would keep the model from its fast path."""
+    from sbs_decode.hf.engine.tree import TreeRunner
 
-    rows, construct = [], NextTokens.__init__
+    rows, forward = [], TreeRunner.forward
 
-    def counting(self, logits, *args, **kwargs):
-        rows.append(len(logits))
-        construct(self, logits, *args, **kwargs)
+    def counting(self, tokens, *args):
+        rows.append(len(tokens))
+        return forward(self, tokens, *args)
 
-    with mock.patch.object(NextTokens, "__init__", counting):
+    with mock.patch.object(TreeRunner, "forward", counting):
         yield rows
 
 
 def trie_nodes(sequences):
-    """The distinct prefixes whose next token had to be scored, given each input's sequences."""
-    return sum(len({tuple(ids[:end]) for ids in each for end in range(len(ids))}) for each in sequences)
+    """The distinct prefixes of one token or more that had to be run, given each input's sequences."""
+    return sum(len({tuple(ids[:end]) for ids in each for end in range(1, len(ids))}) for each in sequences)
 
 
 def profiled(call):

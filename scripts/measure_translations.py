@@ -16,8 +16,6 @@ from measuring import T5, print_table
 from sacrebleu import BLEU, CHRF
 
 from sbs_decode import Samples, minimum_bayes_risk
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.search import search
 from sbs_decode.estimators.metrics import composed
 from sbs_decode.estimators.pairwise import pairwise_chrf
 from sbs_decode.experiments.data import spread
@@ -52,7 +50,7 @@ def from_beam(model: TextModel, batch: Sequence[Prompt], k: int) -> list[str]:
     """The finished beam's best log-probability per token."""
 
     def beam_search(engine, keys, k):
-        return Samples.from_history(search(engine, Nodes.roots(keys, k), likeliest_prefixes))
+        return Samples.from_tree(beam_search(engine, keys, k, likeliest_prefixes))
 
     samples, texts = draw(model, batch, k, strategy=beam_search)
     best = (samples.log_probs / samples.lengths).argmax(1)

@@ -92,7 +92,7 @@ def wide_models(model_type, auto_class):
 def check_text(model, wide) -> Finding:
     prompts = random_prompts(2, 3)  # short enough for the tree to take sliding windows
     inputs = padded_batch(model, prompts)
-    uses_tree = checks.decoder_of(model, padded_batch(model, prompts[1:])) == "TreeDecoder"
+    uses_tree = checks.decoder_of(model, padded_batch(model, prompts[1:])) == "TreeRunner"
     is_plain = scores_are_plain(model, prompts) & scores_are_plain(model, random_prompts(66, 70))
 
     # The other caches, on layers that take the optimised path however small they are.
@@ -149,7 +149,7 @@ def check_media(model, inputs) -> Finding:
     plain_total = (lambda: checks.plain_media_log_probs(model, inputs, samples).sum()) if is_plain else None
     checks.assert_rescore_and_gradient(model, inputs, samples, plain_total)
     return Finding(
-        RIGHT if is_plain else AS_STOCK, checks.decoder_of(model, inputs, **settings) == "TreeDecoder"
+        RIGHT if is_plain else AS_STOCK, checks.decoder_of(model, inputs, **settings) == "TreeRunner"
     )
 
 

@@ -3,15 +3,18 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from toys import drawn
 
 from sbs_decode import extend, rescore, sample
-from sbs_decode.hf.engine import model as engines
+from sbs_decode.core.frontier import Frontier
+from sbs_decode.core.prefixes import Trie
+from sbs_decode.hf.engine import plan as engines
 from sbs_decode.hf.engine.buffers import Buffers
 from sbs_decode.hf.engine.masked_cache import MaskedCache
-from sbs_decode.strategies.stochastic_beam import traced_search
+from sbs_decode.strategies.stochastic_beam import stochastic_beam
 
 TOLERANCE = 1e-3
 
@@ -31,16 +34,30 @@ def preferring(decoder):
 def staggering():
     """Make every third open slot wait, so that even a small beam mixes depths."""
 
-    def due(beam, is_open, *_):
-        slots = is_open.flatten().nonzero()[:, 0]
-        return slots[torch.arange(len(slots)) % 3 < 2]
+    def likely_survivors(frontier):
+        due = np.flatnonzero(frontier._is_due)
+        return due[np.arange(len(due)) % 3 < 2]
 
-    return mock.patch("sbs_decode.hf.engine.staggered_rows.due", due)
+    return mock.patch.object(Frontier, "_likely_survivors", likely_survivors)
 
 
 def decoder_of(model, inputs, **settings):
-    """The name of the decoder that a call would use."""
-    return on_engine(model, inputs, lambda engine: type(engine.decoder).__name__, **settings)
+    """The name of the class that would run a call's passes."""
+
+    def name(engine):
+        return type(getattr(engine.runner.runner, "_step", engine.runner.runner)).__name__
+
+    return on_engine(model, inputs, name, **settings)
+
+
+def scores_after(engine, trie, prefixes):
+    """`[N, V]`, for (input, tokens) of any lengths."""
+    nodes = np.array([[index, *trie.chains([(index, tokens)])][-1] for index, tokens in prefixes])
+    found = {}
+    while len(wanted := np.setdiff1d(nodes, [*found])):
+        order, logits = engine.runner.logits(trie, wanted, None)
+        found.update(zip(order.tolist(), engine.rules.scores(trie, order, logits), strict=True))
+    return torch.stack([found[node] for node in nodes.tolist()])
 
 
 def on_engine(model, inputs, function, k=3, **settings):
@@ -49,7 +66,7 @@ def on_engine(model, inputs, function, k=3, **settings):
 
     def strategy(engine, keys, k):
         results.append(function(engine))
-        return traced_search(engine, keys, k)
+        return stochastic_beam(engine, keys, k)
 
     sample(model, **inputs, k=k, strategy=strategy, **{"max_new_tokens": 6} | settings)
     return results[0]
@@ -65,10 +82,10 @@ def assert_any_depths_agree(model, inputs, samples, **settings):
     ]
 
     def gap(engine):
-        gaps = []
+        gaps, trie = [], Trie(engine.batch_size)
         for start in (2, 0, 1):
             asked, tokens, expected = zip(*prefixes[start::3], strict=True)
-            log_probs = (engine.logits_after(asked) / engine.temperature).log_softmax(-1)
+            log_probs = (scores_after(engine, trie, asked) / engine.temperature).log_softmax(-1)
             gaps.append(
                 (log_probs.cpu()[range(len(asked)), list(tokens)] - torch.tensor(expected)).abs().max()
             )

@@ -9,8 +9,8 @@ from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Samples
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import SequenceModelEngine
-from sbs_decode.strategies.stochastic_beam import traced_search
+from sbs_decode.core.sequence_model import engine_of
+from sbs_decode.strategies.stochastic_beam import stochastic_beam
 from sbs_decode.strategies.watching import watching
 
 PIECES = [" the", "", " cat", "s", " sat"]
@@ -74,8 +74,8 @@ def word_by_word(slip, stop=0.0, stray=0.0):
 
 def draw(logits, references, k, repeats, temperature=1.0, length=LENGTH, tokenizer=None):
     tokenizer = tokenizer or Pieces()
-    engine = SequenceModelEngine(markov_model(logits, length, temperature=temperature))
-    search = watching(traced_search, [references], tokenizer)
+    engine = engine_of(markov_model(logits, length, temperature=temperature))
+    search = watching(stochastic_beam, [references], tokenizer)
     samples = Samples.from_draw(search(engine, root_keys(0, 1, repeats), k), settings={"repeats": repeats})
     return samples, samples.texts(tokenizer)
 

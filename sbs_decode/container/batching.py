@@ -47,9 +47,7 @@ def cat(cls: type[Samples], parts: Sequence[Samples]) -> Samples:
     width, pad_token_id = max(part.prompts.shape[1] for part in parts), settings.get("pad_token_id") or 0
     prompts = [F.pad(part.prompts, (width - part.prompts.shape[1], 0), value=pad_token_id) for part in parts]
     draws = parts[0].draws and cat(cls, [part["draws"] for part in parts])
-    return cls.from_rows(
-        prompts=torch.cat(prompts), settings=settings, draws=draws, **joined(parts, 0, *BATCHED)
-    )
+    return cls.from_rows(prompts=torch.cat(prompts), settings=settings, draws=draws, **joined(parts))
 
 
 def move(samples: Samples, device: torch.device | str) -> Samples:

@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sbs_decode.core.trace import EMPTY_SLOT, Trace
-
 if TYPE_CHECKING:
     from sbs_decode.samples import Samples
 
@@ -29,32 +27,22 @@ def filler(samples: Samples, name: str) -> float:
 
 def mapped(samples: Samples, function: Callable[[Tensor], Tensor], *kinds: str) -> dict[str, Any]:
     """`function` of each field that is set and has one entry per one of `kinds`."""
-    values = {name: samples[name] for name in field_names(samples, *kinds) if name in samples}
-    return {
-        name: Trace(*map(function, value)) if isinstance(value, Trace) else function(value)
-        for name, value in values.items()
-    }
+    return {name: function(samples[name]) for name in field_names(samples, *kinds) if name in samples}
 
 
-def joined(parts: Sequence[Samples], dim: int, *kinds: str) -> dict[str, Any]:
-    """The fields of these kinds that all parts have, concatenated along `dim` and padded along the rest."""
-
-    def join(name: str) -> Tensor | Trace:
-        values = [part[name] for part in parts]
-        if isinstance(values[0], Trace):
-            columns = zip(zip(*values, strict=True), EMPTY_SLOT, strict=True)
-            return Trace(*(_cat_padded(column, dim, empty) for column, empty in columns))
-        return _cat_padded(values, dim, filler(parts[0], name))
-
-    return {name: join(name) for name in field_names(parts[0], *kinds) if all(name in part for part in parts)}
+def joined(parts: Sequence[Samples]) -> dict[str, Any]:
+    """The fields that all parts have, concatenated along B and padded along the other dimensions."""
+    names = (name for name in field_names(parts[0], *BATCHED) if all(name in part for part in parts))
+    return {name: _cat_padded([part[name] for part in parts], filler(parts[0], name)) for name in names}
 
 
-def _cat_padded(tensors: Sequence[Tensor], dim: int, value: float) -> Tensor:
+def _cat_padded(tensors: Sequence[Tensor], value: float) -> Tensor:
     largest = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
 
     def padded(tensor: Tensor) -> Tensor:
-        gaps = [0 if axis == dim else size - tensor.shape[axis] for axis, size in enumerate(largest)]
-        ends = [end for gap in reversed(gaps) for end in (0, gap)]
-        return F.pad(tensor, ends, value=value) if any(gaps) else tensor
+        ends = [
+            end for axis in range(tensor.ndim - 1, 0, -1) for end in (0, largest[axis] - tensor.shape[axis])
+        ]
+        return F.pad(tensor, ends, value=value) if any(ends) else tensor
 
-    return torch.cat([*map(padded, tensors)], dim)
+    return torch.cat([*map(padded, tensors)])

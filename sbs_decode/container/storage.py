@@ -1,6 +1,6 @@
 """A sample in a safetensors file, which holds no code.
 
-Each field is a tensor under its own name, with `trail.` or `draws.` in front of the nested ones. The metadata
+Each field is a tensor under its own name, with `draws.` in front of the nested ones. The metadata
 hold the format's name and version, the settings as JSON, and a checksum of everything else.
 """
 
@@ -21,7 +21,6 @@ from transformers import WatermarkingConfig
 
 from sbs_decode.container.fields import BATCHED, field_names, mapped
 from sbs_decode.core.checks import as_python
-from sbs_decode.core.trace import Trace
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.jobs import journal
 
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from sbs_decode.samples import Samples
 
 FORMAT = "sbs_decode.Samples"
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
 
 # JSON lacks these types, so each is stored as an object whose one key names it.
 _TAGGED: dict[str, Any] = {"tuple": tuple, "dict": dict, "watermarking": WatermarkingConfig.from_dict}
@@ -43,7 +42,8 @@ def save(samples: Samples, path: str | os.PathLike[str]) -> None:
     metadata = {"format": FORMAT, "format_version": FORMAT_VERSION}
     for prefix, part in (("", samples), ("draws.", samples.draws)):
         if part is not None:
-            tensors |= {prefix + name: _own_copy(tensor) for name, tensor in _tensors(part).items()}
+            fields = {"prompts": part.prompts} | mapped(part, Tensor.detach, *BATCHED)
+            tensors |= {prefix + name: _own_copy(tensor) for name, tensor in fields.items()}
             settings = {name: _encoded(value, name) for name, value in part.settings.items()}
             metadata[prefix + "settings"] = json.dumps(settings)
     metadata["checksum"] = _checksum(tensors, metadata)
@@ -62,15 +62,14 @@ def load(cls: type[Samples], path: str | os.PathLike[str]) -> Samples:
         raise InputError(f"{path} is damaged, or was not written by `Samples.save`: {error}") from None
     if metadata.pop("checksum", None) != _checksum(tensors, metadata):
         raise InputError(f"{path} is damaged: its content does not match its checksum")
-    tensors = {name: _own_copy(tensor) for name, tensor in tensors.items()}
+    # Version 1 differs only in its trace, `trail.*`, which lacks the tokens. `extend` searches again instead.
+    tensors = {name: _own_copy(tensor) for name, tensor in tensors.items() if "trail." not in name}
 
     def build(prefix: str, draws: Samples | None = None) -> Samples:
         names = [prefix + name for name in ("prompts", *field_names(cls, *BATCHED))]
         fields: dict[str, Any] = {
             name.removeprefix(prefix): tensors.pop(name) for name in names if name in tensors
         }
-        if f"{prefix}trail.keys" in tensors:
-            fields["trail"] = Trace(*(tensors.pop(f"{prefix}trail.{name}") for name in Trace._fields))
         settings = json.loads(metadata[prefix + "settings"])
         settings = {name: _decoded(value) for name, value in settings.items()}
         return cls.from_rows(settings=settings, draws=draws, **fields)
@@ -84,15 +83,10 @@ def load(cls: type[Samples], path: str | os.PathLike[str]) -> Samples:
 def _check_format(metadata: Mapping[str, str], path: str | os.PathLike[str]) -> None:
     if metadata.get("format") != FORMAT:
         raise InputError(f"{path} is a safetensors file, but was not written by `Samples.save`")
-    if (version := metadata.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
-
-
-def _tensors(samples: Samples) -> dict[str, Tensor]:
-    tensors = {"prompts": samples.prompts} | mapped(samples, Tensor.detach, *BATCHED)
-    if (trace := tensors.pop("trail", None)) is not None:
-        tensors |= {f"trail.{name}": tensor for name, tensor in zip(Trace._fields, trace, strict=True)}
-    return tensors
+    if (version := metadata.get("format_version")) not in ("1", FORMAT_VERSION):
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}"
+        )
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

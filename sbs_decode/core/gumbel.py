@@ -35,7 +35,7 @@ class Nodes(NamedTuple):
     """φ, the log of the total probability of the leaves below."""
     gumbels: Tensor
     """G ~ Gumbel(φ), the largest perturbed log-probability of any leaf below."""
-    keys: Tensor
+    noise_keys: Tensor
     """The source of the node's noise."""
 
     @classmethod
@@ -51,7 +51,7 @@ class Nodes(NamedTuple):
     def split(self, child_log_probs: Tensor) -> Nodes:
         """The children `[..., n]` of nodes `[...]`, given each child's conditional log-probability."""
         log_probs = self.log_probs[..., None] + child_log_probs
-        keys = first_child_keys(self.keys, log_probs.shape[-1])
+        keys = first_child_keys(self.noise_keys, log_probs.shape[-1])
         return Nodes(log_probs, condition_on_maximum(perturb(log_probs, keys), self.gumbels), keys)
 
     def gather(self, index: Tensor) -> Nodes:
@@ -60,4 +60,4 @@ class Nodes(NamedTuple):
 
     def emptied(self, where: Tensor) -> Nodes:
         log_probs, gumbels = (field.masked_fill(where, -math.inf) for field in self[:2])
-        return Nodes(log_probs, gumbels, self.keys)
+        return Nodes(log_probs, gumbels, self.noise_keys)

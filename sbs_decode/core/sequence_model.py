@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sbs_decode.core.checks import check_count, check_temperature
 from sbs_decode.core.engine import Engine
-from sbs_decode.core.layouts import Prefixes
+from sbs_decode.core.levels import LevelRunner
+from sbs_decode.core.prefixes import Prefixes, Trie
+from sbs_decode.core.table import Array, places
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,21 @@ class SequenceModel:
         check_temperature(self.temperature)
 
 
-class SequenceModelEngine(Engine):
-    """Shows a `SequenceModel` each distinct unfinished prefix once."""
+def engine_of(model: SequenceModel) -> Engine:
+    """It shows the model each distinct unfinished prefix once."""
+    runner = LevelRunner(model.step, model.device)
+    sizes = model.batch_size, model.max_length, model.temperature, model.device
+    return Engine(runner, _Rules(model, runner), *sizes)
 
-    def __init__(self, model: SequenceModel) -> None:
-        self.model = model
-        self.batch_size, self.max_length = model.batch_size, model.max_length
-        self.temperature, self.device = model.temperature, model.device
 
-    def logits(self, prefixes: Prefixes) -> Tensor:
-        return self.model.step(prefixes)
+@dataclass
+class _Rules:
+    model: SequenceModel
+    runner: LevelRunner
 
-    def is_finished(self, prefixes: Prefixes) -> Tensor:
-        return self.model.is_finished(prefixes)
+    def scores(self, trie: Trie, prefixes: Array, logits: Tensor) -> Tensor:
+        return logits
+
+    def finished(self, trie: Trie, prefixes: Array) -> Array:
+        order, children, _ = self.runner.extended(trie, np.unique(prefixes))
+        return self.model.is_finished(children).cpu().numpy()[places(prefixes, order)]

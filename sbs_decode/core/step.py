@@ -30,14 +30,6 @@ class Step(NamedTuple):
     tokens: Tensor
     """The token that extends it, which is ignored if the slot was finished or is now empty."""
     pruned: tuple[Pruned, ...] = ()
-    watched: Tensor | None = None
-    """`[B, k, M]`, if asked for: the probabilities that the last beam's slots gave to M chosen tokens."""
-
-    def drop(self, where: Tensor, residual: Nodes | None = None) -> Step:
-        """Prune some of the survivors too. `residual` is what is undrawn below them, by default all."""
-        dropped = (residual or self.nodes).emptied(~where)
-        pruned = Pruned(dropped.log_probs, dropped.gumbels, self.parents)
-        return self._replace(nodes=self.nodes.emptied(where), pruned=(*self.pruned, pruned))
 
     def grew(self, was_active: Tensor) -> Tensor:
         """Which survivors have gained a token, given which slots of the last beam were active."""

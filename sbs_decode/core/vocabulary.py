@@ -48,12 +48,14 @@ class Blocks:
 
 
 class Predictions(NamedTuple):
-    """What the history keeps of the distribution at each beam slot, `[B, k]`."""
+    """What a tree keeps of the distribution at each beam slot, `[B, k]`."""
 
     rows: Tensor
     entropies: Tensor
     largest_logits: Tensor
     """Finite unless the logits hold NaN or +inf, or mask every token."""
+    watched: Tensor | None = None
+    """`[B, k, M]`, if asked for: the probabilities of M chosen tokens."""
 
 
 class NextTokens:
@@ -74,7 +76,7 @@ class NextTokens:
     ) -> None:
         self.logits, self.rows, self.temperature = logits, rows, temperature
         self.depth = depth
-        """The number of tokens in each active prefix, unless the search is staggered."""
+        """In a beam, the number of tokens in each active prefix."""
         self.blocks = blocks or Blocks(logits.shape[-1], rows.device)
 
         self._peaks, totals, moments = self._sum_blocks().to(rows.device).double()
@@ -107,16 +109,24 @@ class NextTokens:
         log_probs.nan_to_num_(nan=-math.inf, neginf=-math.inf)  # a block with no allowed token
         return tokens, torch.where(rows < 0, self.blocks.only_child, log_probs)
 
-    def probs(self, rows: Tensor, tokens: Tensor) -> Tensor:
-        """p(token | prefix) in float32, `[..., M]`. It is arbitrary for row -1 and for ids out of range."""
-        rows, tokens, source = rows[..., None], tokens % self.blocks.vocab_size, self.logits.device
+    def log_probs(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        """log p(token | prefix), `[..., M]`. It is arbitrary for row -1."""
+        rows, source = rows[..., None], self.logits.device
         logits = self.logits[rows.to(source), tokens.to(source)].to(rows.device)
         log_totals = self._log_totals.add(self._peaks, alpha=1 / self.temperature).logsumexp(-1)
-        return log_totals[rows].neg().add(logits, alpha=1 / self.temperature).float().exp_()
+        return log_totals[rows].neg().add(logits, alpha=1 / self.temperature)
 
-    def predictions(self) -> Predictions:
+    def probs(self, tokens: Tensor | None) -> Tensor | None:
+        """Those of any tokens `[B, 1 or k, M]` at each slot, in float32. They are 0 for ids out of range."""
+        if tokens is None:
+            return None
+        known = tokens.clamp(0, self.blocks.vocab_size - 1)
+        return self.log_probs(self.rows, known).float().exp_().masked_fill_(known != tokens, 0)
+
+    def predictions(self, watched: Tensor | None = None) -> Predictions:
         """For slots that are not active, the values are arbitrary."""
-        return Predictions(self.rows, self.entropies[self.rows], self.largest_logits[self.rows])
+        rows = self.rows
+        return Predictions(rows, self.entropies[rows], self.largest_logits[rows], self.probs(watched))
 
     def _per_block(self, table: Tensor, rows: Tensor) -> Tensor:
         return torch.cat([table, self.blocks.only_child[None, : self.blocks.count]])[rows]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.trace import merge
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds, Sample, as_values, holds_whole_support, known_bounds
 from sbs_decode.estimators.conditional import ConditionalWeighting
@@ -42,7 +41,11 @@ class KeyWeighting:
 
 def sum_by_key(logs: Tensor, ranks: Tensor, k: int) -> Tensor:
     """`[B, k]`: the log of the sum over each key's draws."""
-    return merge(logs.masked_fill(ranks < 0, -math.inf), logs, ranks.clamp(min=0), k)[0]
+    logs, ranks = logs.masked_fill(ranks < 0, -math.inf), ranks.clamp(min=0)
+    peaks = (
+        logs.new_full((len(logs), k), -math.inf).scatter_reduce(1, ranks, logs, "amax").nan_to_num(neginf=0.0)
+    )
+    return peaks + torch.zeros_like(peaks).scatter_add(1, ranks, (logs - peaks.gather(1, ranks)).exp()).log()
 
 
 def weigh(

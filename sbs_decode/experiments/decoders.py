@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sbs_decode.core.beam import beam_search, select
 from sbs_decode.core.engine import Engine
 from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.search import search, select
 from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import InputError
@@ -59,8 +59,8 @@ def decode_together(engine: Engine, decoders: Sequence[Decoder], seeds: Sequence
         *nodes, parents, tokens = (torch.stack(field, 1).flatten(0, 1) for field in fields)
         return Step(Nodes(*nodes), parents, tokens)
 
-    keys = root_keys(seeds, len(seeds)).expand(-1, count).to(engine.device)
-    return Samples.from_history(search(engine, Nodes.roots(keys, width), policy))
+    keys = root_keys(seeds, len(seeds)).expand(-1, count)
+    return Samples.from_tree(beam_search(engine, keys, width, policy))
 
 
 def _tempered(next_tokens: NextTokens, rows: Tensor, temperature: float) -> NextTokens:

@@ -1,21 +1,35 @@
 """A text model as the experiments use it: with a length limit for each sentence."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from sbs_decode.core.engine import Engine
-from sbs_decode.core.layouts import Prefixes
-from sbs_decode.core.sequence_model import SequenceModel, SequenceModelEngine
+from sbs_decode.core.engine import Engine, Rules
+from sbs_decode.core.prefixes import Trie
+from sbs_decode.core.table import Array
 from sbs_decode.experiments.data import Sentence
 from sbs_decode.hf.sampling import sample
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy
 from sbs_decode.text.model import Prompt, TextModel, naming_lines
+
+
+@dataclass
+class _Limited:
+    rules: Rules
+    limits: Array
+
+    def scores(self, trie: Trie, prefixes: Array, logits: Tensor) -> Tensor:
+        return self.rules.scores(trie, prefixes, logits)
+
+    def finished(self, trie: Trie, prefixes: Array) -> Array:
+        return self.rules.finished(trie, prefixes) | (
+            trie.lengths[prefixes] >= self.limits[trie.inputs[prefixes]]
+        )
 
 
 @dataclass
@@ -42,13 +56,7 @@ class Translator:
         own_limits = [self.length_limit(prompt) for prompt in batch]
 
         def limited(engine: Engine, keys: Tensor, k: int) -> Samples:
-            limits = torch.tensor(own_limits, device=engine.device)
-
-            def is_finished(prefixes: Prefixes) -> Tensor:
-                return engine.is_finished(prefixes) | (prefixes.tokens.shape[1] >= limits[prefixes.inputs])
-
-            sizes = engine.max_length, engine.batch_size, engine.temperature, engine.device
-            return strategy(SequenceModelEngine(SequenceModel(engine.logits, is_finished, *sizes)), keys, k)
+            return strategy(replace(engine, rules=_Limited(engine.rules, np.array(own_limits))), keys, k)
 
         # Some checkpoints force an EOS at the last step, which one spare step keeps out of reach.
         steps = min(max(own_limits) + 1, self.text_model.output_limit())

@@ -1,7 +1,8 @@
 """A grammar as a constraint on tokens. It holds for the text that `Samples.texts` will show."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import GrammarError
+from sbs_decode.extras import import_extra
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.grammars.vocabulary import vocabulary_of
 
@@ -65,10 +67,12 @@ class GrammarConstraint:
             [token for token in tokens if token < vocab_size]
             for tokens in (self._silent, self._openers, self._eos_tokens)
         )
+        own = self._masks([state.matcher for state in states])[:, :vocab_size]
+        masks[:, : own.shape[1]] = own
+        if rows := [row for row, state in enumerate(states) if state.drops_space]:
+            masks[rows, : own.shape[1]] = self._first_mask[:vocab_size]
+        masks[:, silent] = False
         for mask, state in zip(masks, states, strict=True):
-            own = self._first_mask if state.drops_space else self._mask(state.matcher)
-            mask[: len(own)] = own[:vocab_size]
-            mask[silent] = False
             mask[openers] = state.is_root
             for token in eos_tokens:  # an ordinary token that ends a sequence is part of its text
                 may_follow = token in self._silent or mask[token]
@@ -83,10 +87,23 @@ class GrammarConstraint:
         first = vocabulary_of(self._tokenizer, is_first=True)
         pairs = zip(first.spellings, self._vocabulary.spellings, strict=True)
         only_a_space = np.array([bool(later and not at_start) for at_start, later in pairs])
-        return self._mask(self._grammar.matcher(first.compiled)) | only_a_space
+        return self._masks([self._grammar.matcher(first.compiled)])[0] | only_a_space
 
-    def _mask(self, matcher: Any) -> np.ndarray:
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            raise GrammarError(f"the grammar cannot be followed: {matcher.get_error().splitlines()[0]}")
-        return np.unpackbits(bits, count=len(self._vocabulary.spellings), bitorder="little").view(bool)
+    def _masks(self, matchers: list[Any]) -> np.ndarray:
+        """`[N, tokens]`. llguidance fills them in parallel, and takes each matcher only once."""
+        rows = {id(matcher): (matcher, row) for row, matcher in enumerate(matchers)}
+        fill = import_extra("llguidance.numpy")
+        bits = fill.allocate_token_bitmask(len(matchers), self._vocabulary.compiled.vocab_size)
+        fill.fill_next_token_bitmask_par(
+            _executor(os.getpid(), torch.get_num_threads()), [*rows.values()], bits
+        )
+        if failed := next((matcher for matcher in matchers if matcher.is_error()), None):
+            raise GrammarError(f"the grammar cannot be followed: {failed.get_error().splitlines()[0]}")
+        bits = bits[[rows[id(matcher)][1] for matcher in matchers]].view(np.uint8)
+        return np.unpackbits(bits, 1, len(self._vocabulary.spellings), "little").view(bool)
+
+
+@cache
+def _executor(process: int, threads: int) -> Any:
+    """One for each process, since its threads do not survive a fork."""
+    return import_extra("llguidance").LLExecutor(threads)

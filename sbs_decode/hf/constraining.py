@@ -12,6 +12,8 @@ from torch import Tensor
 from transformers import PrefixConstrainedLogitsProcessor
 
 from sbs_decode.core.checks import check_count
+from sbs_decode.core.distinct import Text
+from sbs_decode.core.engine import Constraint
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.grammars.matching import GrammarConstraint
@@ -20,8 +22,6 @@ from sbs_decode.hf.generate.callbacks import allowed_mask
 from sbs_decode.hf.generate.request import Request, token_ids
 from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
 from sbs_decode.samples import Samples
-from sbs_decode.strategies.best_first import Constraint
-from sbs_decode.strategies.distinct import Text
 from sbs_decode.text.decoding import TextDecoder
 
 
@@ -95,7 +95,7 @@ class Restriction:
             raise InputError(
                 "`conditional=True` needs a `grammar` or a `prefix_allowed_tokens_fn` to condition on"
             )
-        return _AllOf(parts)
+        return _AllOf(parts) if len(parts) > 1 else parts[0]
 
     def _grammar_constraint(self, grammar: Grammar, request: Request) -> Constraint:
         if self.tokenizer is None:

@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from sbs_decode.core.checks import counts_per_input
+from sbs_decode.core.distinct import recorded_selection
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.estimators.weights import refuse_own_weights
 from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import adapter_digest
-from sbs_decode.hf.engine.model import ModelEngine
 from sbs_decode.hf.generate.arguments import check_can_run_alone
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.recorded import check_input_count, logit_rounding, recorded_arguments
 from sbs_decode.hf.sampling import run
-from sbs_decode.hf.selecting import check_selection, selected_search
+from sbs_decode.hf.selecting import check_selection, rounding_of, selected_search
 from sbs_decode.samples import Samples
-from sbs_decode.strategies.continuing import continue_search, widths_after
-from sbs_decode.strategies.distinct import recorded_selection
-from sbs_decode.strategies.look_ahead import look_ahead_search
+from sbs_decode.strategies.stochastic_beam import widths_after
 
 _LIMITS = {"max_draws": None, "max_expansions": None}
 """The settings that may change, since the order of the draws does not depend on them."""
@@ -39,31 +37,22 @@ def extend(
     `n` may hold one count for each of the sample's B inputs, and those with fewer rows get fillers.
 
     Pass the same model and inputs as before, and any processors, criteria and other functions. The seed and
-    the other settings come from the sample. The model runs on n rows per step. It runs on all rows again
-    for a `head` or a result with `draws`, which have no search trace, and with processors or criteria of
-    your own, which may have changed. `accept` is asked about new texts only.
+    the other settings come from the sample. The model runs only on the way to the new rows, and `accept` is
+    asked only about new texts. The whole search is repeated with processors or criteria of your own, which
+    may have changed, and in half precision if the inputs are now batched otherwise.
     """
     draws = samples.draws or samples
     check_can_extend(samples)
     counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
     check_can_run_alone(model)
-    repeats, selection = samples.settings["repeats"], recorded_selection(samples, generate_kwargs)
+    repeats, selection = samples.settings["repeats"], recorded_selection(samples.settings, generate_kwargs)
     restriction = Restriction.recorded(samples, generate_kwargs)
     check_selection(selection, restriction)
-    # Another number of rows rounds the model's logits differently, and a low temperature magnifies that.
-    tolerance = 3 * logit_rounding(model) ** 0.5 / min(1, samples.settings["temperature"])
 
     def search(request: Request, digests: list[int]) -> Samples:
         check_input_count(samples, len(digests))
-        if samples.trail is not None and "callbacks" not in samples.settings:
-            engine = ModelEngine().prefill(restriction.applied_to(request), max(1, *counts), repeats)
-            return continue_search(engine, samples, counts, tolerance)
-        keys, sizes = samples["root_keys"].reshape(-1, repeats), widths_after(samples, counts)
-        if samples is not draws:
-            return selected_search(request, keys, sizes, selection, restriction, earlier=draws)
-        engine = ModelEngine().prefill(restriction.applied_to(request), max(sizes), repeats)
-        longer = look_ahead_search(engine, keys, max(sizes))
-        return longer if min(sizes) == max(sizes) else longer.cut(sizes)
+        keys = samples["root_keys"].reshape(-1, repeats)
+        return selected_search(request, keys, widths_after(samples, counts), selection, restriction, draws)
 
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
     search_settings |= restriction.settings
@@ -72,7 +61,9 @@ def extend(
     changes = (longer["inputs_digest"].cpu() ^ samples["inputs_digest"].cpu()).tolist()
     if set(changes) - {0, adapter_digest(model)}:
         raise ChangedModelError
-    if not _starts_alike((longer.draws or longer).to("cpu"), draws.to("cpu"), tolerance):
+    if not _starts_alike(
+        (longer.draws or longer).to("cpu"), draws.to("cpu"), rounding_of(samples, logit_rounding(model))
+    ):
         raise ChangedModelError
     # A decoder-only model's prompts may be padded differently, and their digest stands for them.
     if model.config.is_encoder_decoder and not torch.equal(longer.prompts.cpu(), samples.prompts.cpu()):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor
 
+from sbs_decode.core.beam import select
 from sbs_decode.core.checks import check_count, check_temperature
 from sbs_decode.core.devices import float64_device
 from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.search import select
 from sbs_decode.core.step import Step
 from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import InputError, UndefinedDistributionError, UnsupportedError
@@ -68,7 +68,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         else:
             beam = self._survivors(prefixes, call.config)
 
-        slots = torch.arange(len(scores), device=device).view_as(beam.keys)
+        slots = torch.arange(len(scores), device=device).view_as(beam.noise_keys)
         next_tokens = NextTokens(scores, slots.where(beam.gumbels > -math.inf, -1), self.temperature)
         self._check_defined(next_tokens, prefixes.shape[2])
         self._prefixes, self._step = prefixes, select(beam, next_tokens)
@@ -97,7 +97,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         return survivors.gather(matches.int().argmax(-1)).emptied(is_idle)
 
     def _check_defined(self, next_tokens: NextTokens, depth: int) -> None:
-        rows, _, largest_logits = next_tokens.predictions()
+        rows, _, largest_logits, _ = next_tokens.predictions()
         if (undefined := (rows >= 0) & ~largest_logits.isfinite()).any():
             raise UndefinedDistributionError(
                 int(undefined.any(1).int().argmax()),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sbs_decode.core.checks import check_count, check_k
+from sbs_decode.core.distinct import Accept, DistinctBy, Selection
 from sbs_decode.core.noise import Seed, resolve_seed, root_keys
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import References
@@ -16,7 +17,7 @@ from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import adapter_digest, combine, input_digests
 from sbs_decode.hf.engine.checksum import Checksums, weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
-from sbs_decode.hf.engine.model import ModelEngine
+from sbs_decode.hf.engine.plan import planned
 from sbs_decode.hf.foreign import foreign_code
 from sbs_decode.hf.generate.arguments import call_arguments, check_can_run_alone, sample_size
 from sbs_decode.hf.generate.request import Request, with_request
@@ -25,7 +26,6 @@ from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
 from sbs_decode.strategies import Strategy, find_strategy
-from sbs_decode.strategies.distinct import Accept, DistinctBy, Selection
 from sbs_decode.strategies.watching import watching
 
 
@@ -105,13 +105,8 @@ def sample(
         keys = root_keys(seed, len(digests), repeats, digests)
         if selection.reads_text or restriction.is_conditional:
             return selected_search(request, keys, [size] * keys.numel(), selection, restriction)
-        engine = ModelEngine().prefill(
-            restriction.applied_to(request),
-            size,
-            repeats,
-            "fixed beam" if strategy == "stochastic_beam" else "beam",
-        )
-        return watching(run_search, references, arguments.get("tokenizer"))(engine, keys, size)
+        with planned(restriction.applied_to(request), size, repeats, strategy == "stochastic_beam") as engine:
+            return watching(run_search, references, arguments.get("tokenizer"))(engine, keys, size)
 
     name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", repr(strategy))
     return run(

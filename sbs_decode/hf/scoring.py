@@ -6,9 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from sbs_decode.core.prefixes import Trie
 from sbs_decode.errors import InputError, UnsupportedError
 from sbs_decode.estimators.arguments import note_uncovered
 from sbs_decode.hf.constraining import Restriction
@@ -18,9 +20,10 @@ from sbs_decode.hf.engine.clone import borrowed
 from sbs_decode.hf.engine.forcing import forced_steps
 from sbs_decode.hf.foreign import foreign_code
 from sbs_decode.hf.generate.caches import is_cache
-from sbs_decode.hf.generate.callbacks import adapt
 from sbs_decode.hf.generate.gradients import gradients_in_generate
 from sbs_decode.hf.generate.request import Request, with_request
+from sbs_decode.hf.generate.rules import RequestRules
+from sbs_decode.hf.generate.stock_processors import widened
 from sbs_decode.hf.quirks import quirks
 from sbs_decode.hf.recorded import check_input_count, logit_rounding, recorded_arguments
 from sbs_decode.hf.sampling import origin
@@ -79,37 +82,37 @@ def _log_probs(request: Request, samples: Samples) -> Tensor:
     if longest > request.max_new_tokens:
         raise InputError(f"the sample has {longest} new tokens, and the limit is {request.max_new_tokens}")
     tokens, lengths = (rows.flatten(0, 1).to(prompts.device) for rows in (samples.tokens, samples.lengths))
-    row_inputs = torch.arange(len(tokens), device=prompts.device) // (len(tokens) // len(prompts))
-    ids = torch.cat([prompts[row_inputs], tokens], 1)
-    processors = [adapt(processor, request, k) for processor in request.processors]
+    rules, trie = RequestRules(request, k), Trie(len(prompts))
+    paths = [np.arange(len(tokens)) // (len(tokens) // len(prompts))]
+    for column in tokens.cpu().numpy().T[:-1]:
+        paths.append(trie.children(paths[-1], column))
 
     # Rounding can move a token across a cut such as top-p. One within this share of the logits stays in.
     rounding = max(2 * logit_rounding(request.model), 1e-5)
 
     def scores_of(logits: Tensor, prefixes: Tensor) -> Tensor:
         """A copy, which processors may write into."""
-        chosen = logits.index_select(0, prefixes.to(logits.device))
-        return chosen.to(prompts.device, torch.promote_types(logits.dtype, torch.float32))
+        return widened(logits.index_select(0, prefixes.to(logits.device)).to(prompts.device))
 
     def processed(scores: Tensor, rows: Tensor, step: int) -> Tensor:
-        for process in processors:
-            scores = process(ids[rows, : prompts.shape[1] + step], scores, row_inputs[rows])
-        return scores.log_softmax(-1)
+        scores = rules.scores(trie, paths[step][rows.tolist()], scores)
+        return (scores if rules.temperature == 1 else scores / rules.temperature).log_softmax(-1)
 
     totals = samples.log_probs.new_zeros(len(tokens))
-    for step, rows, prefixes, logits in forced_steps(request, tokens, lengths):
-        # Processors never see a finished or an impossible prefix, as in the search.
-        is_possible = (totals > -math.inf).to(rows.device)[rows]
-        rows, prefixes = rows[is_possible], prefixes[is_possible]
-        if not len(rows):
-            continue
-        distinct, places = prefixes.unique(return_inverse=True)
-        examples = torch.empty_like(distinct).scatter_(0, places, rows)
-        log_probs = processed(scores_of(logits, distinct), examples, step)[places, tokens[rows, step]]
-        if (is_cut := log_probs.isneginf()).any():
-            scores, cut_tokens = scores_of(logits, prefixes[is_cut]), tokens[rows[is_cut], step, None]
-            margin = rounding * scores.detach().amax(-1, keepdim=True).abs()
-            nudged = processed(scores.scatter_add(1, cut_tokens, margin), rows[is_cut], step)
-            log_probs = log_probs.masked_scatter(is_cut, nudged.gather(1, cut_tokens))
-        totals = totals.index_add(0, rows.to(totals.device), log_probs.to(totals.device).double())
+    with rules.checked():
+        for step, rows, prefixes, logits in forced_steps(request, tokens, lengths):
+            # Processors never see a finished or an impossible prefix, as in the search.
+            is_possible = (totals > -math.inf).to(rows.device)[rows]
+            rows, prefixes = rows[is_possible], prefixes[is_possible]
+            if not len(rows):
+                continue
+            distinct, places = prefixes.unique(return_inverse=True)
+            examples = torch.empty_like(distinct).scatter_(0, places, rows)
+            log_probs = processed(scores_of(logits, distinct), examples, step)[places, tokens[rows, step]]
+            if (is_cut := log_probs.isneginf()).any():
+                scores, cut_tokens = scores_of(logits, prefixes[is_cut]), tokens[rows[is_cut], step, None]
+                margin = rounding * scores.detach().amax(-1, keepdim=True).abs()
+                nudged = processed(scores.scatter_add(1, cut_tokens, margin), rows[is_cut], step)
+                log_probs = log_probs.masked_scatter(is_cut, nudged.gather(1, cut_tokens))
+            totals = totals.index_add(0, rows.to(totals.device), log_probs.to(totals.device).double())
     return totals.reshape(searches, k)

@@ -1,20 +1,26 @@
-"""Draw from a transformers model until enough distinct keys are valid."""
+"""Draw from a transformers model until it has enough rows or valid keys, perhaps after earlier draws."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from sbs_decode.core.distinct import Selection
+from sbs_decode.core.engine import Engine
+from sbs_decode.core.tree import Tree
+from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import InputError
 from sbs_decode.hf.constraining import Restriction, texts
-from sbs_decode.hf.engine.model import ModelEngine
+from sbs_decode.hf.engine.plan import planned
 from sbs_decode.hf.generate.request import Request
+from sbs_decode.hf.recorded import logit_rounding
 from sbs_decode.samples import Samples
-from sbs_decode.strategies.best_first import conditional_search
-from sbs_decode.strategies.continuing import continue_search
-from sbs_decode.strategies.distinct import Selection, draw_until_distinct
-from sbs_decode.strategies.look_ahead import look_ahead_search
+from sbs_decode.strategies.distinct import tally_for
+from sbs_decode.strategies.stochastic_beam import draw_keys, draw_rows, first_tree
+
+_FLOAT32_ROUNDING = torch.finfo(torch.float32).eps
 
 
 def check_selection(
@@ -43,17 +49,37 @@ def selected_search(
     restriction: Restriction,
     earlier: Samples | None = None,
 ) -> Samples:
-    """The draws for `k[i]` keys in search i, given root keys `[inputs, repeats]`."""
-    repeats, size = keys.shape[1], selection.first_round(max(k))
-    text = texts(request, restriction.tokenizer)
-    if constraint := restriction.constraint(request):
-        engine = ModelEngine().prefill(restriction.applied_to(request), 1, repeats, "any depths")
-        return conditional_search(
-            engine, keys, constraint, text, selection, k, restriction.max_expansions, earlier
-        )
+    """The draws for `k[i]` rows in search i, given root keys `[inputs, repeats]`."""
+    constraint, repeats = restriction.constraint(request), keys.shape[1]
+    has_keys = selection.reads_text or constraint is not None
+    size = selection.first_round(max(k)) if has_keys else max(k)
+    with planned(restriction.applied_to(request), size, repeats, constraint=constraint) as engine:
+        tree = (earlier and _earlier_tree(engine, keys, earlier)) or first_tree(engine, keys, size)
+        tolerance = math.inf if earlier is None else 2 * rounding_of(earlier, logit_rounding(request.model))
+        if not has_keys:
+            return draw_rows(tree, k, tolerance)
+        text = texts(request, restriction.tokenizer)
+        tally = tally_for(selection, text, k, repeats, constraint is not None, earlier)
+        return draw_keys(tree, tally, restriction.max_expansions, tolerance)
 
-    if earlier is not None:
-        size = max(size, earlier.valid.shape[1] + 1)
-    engine = ModelEngine().prefill(restriction.applied_to(request), size, repeats, "fixed beam")
-    first, more = look_ahead_search(engine, keys, size), partial(continue_search, engine)
-    return draw_until_distinct(first, more, text, selection, k, repeats, earlier=earlier)
+
+def rounding_of(samples: Samples, logit_rounding: float) -> float:
+    """How far a token's log-probability may move in another pass. A low temperature magnifies it."""
+    return 3 * logit_rounding**0.5 / min(1, samples.settings["temperature"])
+
+
+def _earlier_tree(engine: Engine, keys: Tensor, earlier: Samples) -> Tree | None:
+    """The tree of earlier draws, if the model is plainly the one that grew it. Otherwise the search repeats.
+
+    Half precision hides small changes in its rounding, so the first step must agree as in float32.
+    """
+    if earlier.trail is None or "callbacks" in earlier.settings:
+        return None
+    tree = Tree.from_trail(engine, keys, earlier.trail, int(earlier["vocab_size"][0]))
+    order, logits = engine.runner.logits(tree.trie, tree.trie.roots, None)
+    rows, first = torch.from_numpy(tree.prefixes[tree.roots]), earlier.to("cpu")
+    next_tokens = NextTokens(engine.rules.scores(tree.trie, order, logits), rows, engine.temperature)
+    if next_tokens.blocks.vocab_size != tree.vocab_size:
+        return None
+    changes = next_tokens.log_probs(rows, first.tokens[..., 0] * first.valid) - first.token_log_probs[..., 0]
+    return tree if (changes[first.valid].abs() < rounding_of(earlier, _FLOAT32_ROUNDING)).all() else None

@@ -8,13 +8,13 @@ from sbs_decode.core.engine import Engine
 from sbs_decode.errors import InputError
 from sbs_decode.samples import Samples
 from sbs_decode.strategies.design_beams import conditional_poisson_beam_search, systematic_beam_search
-from sbs_decode.strategies.look_ahead import look_ahead_search
+from sbs_decode.strategies.stochastic_beam import stochastic_beam as _stochastic_beam
 
 Strategy = Callable[[Engine, Tensor, int], Samples]
 """Called with the engine, the root key of each search `[inputs, repeats]`, and k."""
 
 STRATEGIES: dict[str, Strategy] = {
-    "stochastic_beam": look_ahead_search,
+    "stochastic_beam": _stochastic_beam,
     "conditional_poisson_beam": conditional_poisson_beam_search,
     "systematic_beam": systematic_beam_search,
 }

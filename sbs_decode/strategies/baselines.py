@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sbs_decode.core.beam import select
 from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.search import select
 from sbs_decode.core.step import Policy, Step
 from sbs_decode.core.vocabulary import NextTokens
 
@@ -44,7 +44,7 @@ def hamming_groups(penalty: float) -> Policy:
             scores.sub_((tokens == taken[..., None]).double(), alpha=penalty)
         chosen = torch.stack(picks, 1)
         totals = beam.log_probs.gather(1, parents) + log_probs.gather(2, chosen)[..., 0]
-        return Step(Nodes(totals, totals, beam.keys), parents, tokens.gather(2, chosen)[..., 0])
+        return Step(Nodes(totals, totals, beam.noise_keys), parents, tokens.gather(2, chosen)[..., 0])
 
     return policy
 
@@ -67,7 +67,7 @@ def independent_draws(keys: Tensor) -> Policy:
 
 def _by_probability(nodes: Nodes, child_log_probs: Tensor) -> Nodes:
     log_probs = nodes.log_probs[..., None] + child_log_probs
-    return Nodes(log_probs, log_probs, nodes.keys[..., None].expand_as(log_probs))
+    return Nodes(log_probs, log_probs, nodes.noise_keys[..., None].expand_as(log_probs))
 
 
 def _own_slots(next_tokens: NextTokens) -> Tensor:

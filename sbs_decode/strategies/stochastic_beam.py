@@ -1,35 +1,79 @@
-"""Stochastic beam search as a strategy: the search, with its trace recorded."""
+"""Stochastic beam search as a strategy: plain, under keys or a condition, or going on from a sample."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 from torch import Tensor
 
-from sbs_decode.core.checks import check_count
+from sbs_decode.core.beam import beam_search
+from sbs_decode.core.checks import check_count, check_k
+from sbs_decode.core.distinct import Tally
 from sbs_decode.core.engine import Engine
-from sbs_decode.core.gumbel import Nodes
+from sbs_decode.core.frontier import Frontier
 from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.search import search, select
-from sbs_decode.core.sequence_model import SequenceModel, SequenceModelEngine
-from sbs_decode.core.step import Policy
-from sbs_decode.core.trace import TraceRecorder
+from sbs_decode.core.sequence_model import SequenceModel, engine_of
+from sbs_decode.core.tree import Tree
+from sbs_decode.errors import UndefinedDistributionError
 from sbs_decode.samples import Samples
+from sbs_decode.strategies.distinct import count_keys
+
+_BASE_BUDGET, _BUDGET_PER_KEY = 2000, 100
 
 
 def stochastic_beam_search(model: SequenceModel, k: int, seed: Seed = None, repeats: int = 1) -> Samples:
     """Draw k sequences without replacement for each input, in order, `repeats` times independently."""
     check_count("repeats", repeats)
-    return traced_search(SequenceModelEngine(model), root_keys(seed, model.batch_size, repeats), k)
+    return stochastic_beam(engine_of(model), root_keys(seed, model.batch_size, repeats), k)
 
 
-def traced_search(engine: Engine, keys: Tensor, k: int, policy: Policy = select) -> Samples:
-    """One search per key, by `select` or by a policy that prunes further."""
-    roots = Nodes.roots(keys.to(engine.device), k)
-    recorder = TraceRecorder(roots, engine.max_length)
-    history = search(engine, roots, policy, recorder)
-    trace = recorder.finish()
-    return Samples.from_history(
-        history,
-        gumbels=history.beam.gumbels,
-        threshold=trace.threshold,
-        log_unsampled_mass=trace.log_unsampled_mass,
-        trail=trace,
-        root_keys=trace.keys[:, 0],
-    )
+def stochastic_beam(engine: Engine, keys: Tensor, k: int) -> Samples:
+    """One search for each of the root keys `[inputs, repeats]`."""
+    check_k(k)
+    if engine.prefers_frontier:
+        return draw_rows(Tree(engine, keys), [k] * keys.numel())
+    return Samples.from_tree(beam_search(engine, keys, k), is_ordered=True)
+
+
+def first_tree(engine: Engine, keys: Tensor, k: int) -> Tree:
+    """What the frontier starts from: the roots alone, or a beam of width k where that is faster."""
+    return Tree(engine, keys) if engine.prefers_frontier else beam_search(engine, keys, k)
+
+
+def draw_rows(tree: Tree, sizes: Sequence[int], tolerance: float = math.inf) -> Samples:
+    """The first `sizes[s]` sequences of each search s."""
+    frontier = Frontier(tree, sizes, tolerance=tolerance)
+    while frontier.step():
+        pass
+    tree.drawn = frontier.leaves(frontier.wanted, max(sizes))
+    return Samples.from_tree(tree, is_ordered=True)
+
+
+def draw_keys(tree: Tree, tally: Tally, budget: int | None = None, tolerance: float = math.inf) -> Samples:
+    """The draws that make up the tally's keys. A conditional search may expand `budget` prefixes."""
+    engine, sizes = tree.engine, [count.k for count in tally.counts]
+    wanted = [*map(tally.selection.first_round, sizes)]
+    if engine.constraint is None:
+        return count_keys(Frontier(tree, wanted, True, tolerance=tolerance), tally)
+
+    frontier = Frontier(tree, wanted, True, budget or _BASE_BUDGET + _BUDGET_PER_KEY * max(sizes), tolerance)
+    draws = count_keys(frontier, tally)
+    if not frontier.finals.all():
+        raise UndefinedDistributionError(
+            int(tree.prefixes[frontier.finals.argmin()]),
+            f"has no valid output of up to {engine.max_length} tokens: the limit is too low, the model's "
+            "tokens cannot spell one, or its settings rule them all out",
+        )
+    expansions = draws.lengths.new_tensor(np.asarray(frontier.expansions))
+    return replace(draws, expansions=expansions, settings=draws.settings | {"conditional": True})
+
+
+def widths_after(first: Samples, n: Sequence[int]) -> list[int]:
+    """The rows that each input takes after n more. Fillers for which no sequence was left still count."""
+    if first.draws is not None:
+        widths = first.draws["keys_wanted"]
+    else:
+        is_whole = first["log_unsampled_mass"] == -math.inf
+        widths = first.valid.sum(1).masked_fill(is_whole, first.valid.shape[1])
+    return [width + count for width, count in zip(widths.tolist(), n, strict=True)]

@@ -9,15 +9,15 @@ import torch
 
 from sbs_decode.container.batching import check_one_limit
 from sbs_decode.core.checks import check_count, check_k, counts_per_input
+from sbs_decode.core.distinct import Selection, recorded_selection
 from sbs_decode.core.noise import Seed, resolve_seed, root_keys
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.hf.digests import combine, input_digests
 from sbs_decode.hf.extending import check_can_extend
 from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.samples import Samples
-from sbs_decode.strategies.continuing import widths_after
-from sbs_decode.strategies.distinct import Selection, recorded_selection
 from sbs_decode.strategies.rounds.batch import Batch
+from sbs_decode.strategies.stochastic_beam import widths_after
 from sbs_decode.text.decoding import TextDecoder
 from sbs_decode.vllm.continuing import Continuer
 from sbs_decode.vllm.engine import VLLM
@@ -58,7 +58,7 @@ def extend(engine: VLLM, samples: Samples, inputs: Any = None, *, n: Any, **argu
     check_can_extend(samples)
     check_one_limit(samples)
     counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
-    selection = recorded_selection(samples, arguments)
+    selection = recorded_selection(samples.settings, arguments)
     search = {name: recorded[name] for name in ("seed", "repeats", "strategy")}
     search["k"] = samples.valid.shape[1]
     for name, value in search.items():

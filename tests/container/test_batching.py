@@ -129,7 +129,6 @@ def test_any_sizes_join_with_their_estimates_intact(sizes):
     both = Samples.cat(parts)
     torch.testing.assert_close(numbers(both), torch.cat([*map(numbers, parts)]))
     torch.testing.assert_close(both.entropy().value, torch.cat([part.entropy().value for part in parts]))
-    torch.testing.assert_close(both.trail.threshold, both.threshold)
 
 
 def test_inputs_with_different_length_limits_extend_only_apart():

@@ -126,7 +126,7 @@ def test_foreign_files_are_named(saved, path):
 
 @pytest.mark.parametrize(
     ("version", "message"),
-    [("2", "format version 2, and this release reads 1"), ("1", "`novelty`, which is")],
+    [("3", "format version 3, and this release reads up to 2"), ("2", "`novelty`, which is")],
 )
 def test_a_file_from_a_later_release_is_not_half_read(version, message, path):
     PLAIN.draw().save(path)

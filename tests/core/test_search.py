@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from toy_walks import all_gumbels
 from toys import (
     SIGNIFICANCE,
     assert_follows,
@@ -20,9 +21,7 @@ from toys import (
 )
 
 from sbs_decode import stochastic_beam_search
-from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.vocabulary import NextTokens
 
 # Seven tokens make blocks of 3, 3 and 1.
 LOGITS = random_logits(7, scale=1.5)
@@ -52,22 +51,6 @@ def test_the_threshold_has_its_distribution():
     assert stats.kstest(draw.gumbels[:, 0], "gumbel_r").pvalue > SIGNIFICANCE
 
 
-def all_gumbels(logits, max_length, temperature, node, prefix=()):
-    """Every sequence's Gumbel, from the same noise and with no pruning."""
-    if len(prefix) == max_length or prefix[-1:] == (1,):
-        return {prefix: node.gumbels.item()}
-    row = torch.tensor([0])
-    next_tokens = NextTokens(logits[prefix[-1] if prefix else -1][None], row, temperature)
-    blocks = node.split(next_tokens.block_log_probs(row))
-    _, within = next_tokens.within(row[:, None], torch.arange(blocks.keys.shape[1])[None])
-    children = Nodes(*(field.flatten() for field in blocks.split(within)))
-    leaves = {}
-    for token in children.log_probs.isfinite().nonzero()[:, 0].tolist():
-        child = Nodes(*(field[[token]] for field in children))
-        leaves |= all_gumbels(logits, max_length, temperature, child, (*prefix, token))
-    return leaves
-
-
 @given(
     vocab_size=st.integers(2, 6),
     max_length=st.integers(1, 3),
@@ -78,10 +61,8 @@ def all_gumbels(logits, max_length, temperature, node, prefix=()):
 def test_the_beam_finds_the_k_largest_gumbels(vocab_size, max_length, k, temperature, seed):
     logits = random_logits(vocab_size, seed % 100)
     logits[:, 1:].masked_fill_(logits[:, 1:] < -1, -math.inf)
-    gumbels = all_gumbels(
-        logits, max_length, temperature, Nodes(*(field[0] for field in Nodes.roots(root_keys(seed, 1), 1)))
-    )
-    ranked = sorted(gumbels, key=gumbels.get, reverse=True)
+    gumbels = all_gumbels(logits, max_length, temperature, root_keys(seed, 1))
+    ranked = [*gumbels]
     distribution = markov_distribution(logits, max_length, temperature)
 
     draw = stochastic_beam_search(markov_model(logits, max_length, temperature=temperature), k, seed)

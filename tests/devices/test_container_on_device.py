@@ -18,7 +18,7 @@ class Parity:
 def devices(samples):
     tensors = {name: value for name, value in samples.items() if torch.is_tensor(value)}
     own = {name: tensor.device for name, tensor in tensors.items()}
-    return own, [each.device for each in samples.trail or ()], samples.draws and devices(samples.draws)
+    return own, samples.draws and devices(samples.draws)
 
 
 def assert_same_result(ours, expected):

@@ -150,7 +150,7 @@ def test_the_logits_processor(device):
 
 def test_prefixes_of_any_lengths(device):
     (model, inputs), on_device = on_both("t5", device)
-    assert decoder_of(*on_device) == "TreeDecoder"
+    assert decoder_of(*on_device) == "TreeRunner"
     assert_any_depths_agree(*on_device, sample(model, **inputs, **SETTINGS | {"max_new_tokens": 6}))
 
 

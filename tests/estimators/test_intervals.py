@@ -18,7 +18,7 @@ from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Estimate, Samples
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.estimators.conditional import ConditionalWeighting
 from sbs_decode.estimators.intervals import Range, _beta_quantile
 from sbs_decode.strategies.design_beams import systematic_beam_search
@@ -290,7 +290,7 @@ def test_an_estimate_prints_its_interval_and_stays_short():
 
 
 def systematic_samples(logits, length, k):
-    return systematic_beam_search(SequenceModelEngine(markov_model(logits, length)), root_keys(0, 1, 1500), k)
+    return systematic_beam_search(engine_of(markov_model(logits, length)), root_keys(0, 1, 1500), k)
 
 
 def assert_covers_alone_and_in_means(estimate, truth):

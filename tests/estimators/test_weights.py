@@ -96,7 +96,7 @@ def test_the_head_is_what_a_smaller_search_returns(k, extra, seed, vocab_size):
         Samples.from_draw(stochastic_beam_search(model, n, seed), prompts) for n in (k, k + extra)
     )
     head = large.head(k)
-    assert head.keys() == small.keys() - {"trail"}
+    assert head.keys() == small.keys()
     for name in head.keys() - {"settings"}:
         torch.testing.assert_close(head[name], small[name])
 

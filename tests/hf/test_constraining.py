@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from tiny_models import observe
 from tiny_translators import save_translator
 from tokenizers import Tokenizer, decoders, models
 from toys import (
@@ -120,7 +119,10 @@ def test_a_matcher_reads_each_token_of_the_beam_once(monkeypatch):
     monkeypatch.setattr(
         GrammarConstraint, "advance", lambda *given: tokens.append(given[2]) or advance(*given)
     )
-    observe(model.lm_head, lambda _, given, logits: rows.append(len(logits)))
+    allowed = GrammarConstraint.allowed
+    monkeypatch.setattr(
+        GrammarConstraint, "allowed", lambda *given: rows.append(len(given[1])) or allowed(*given)
+    )
     inputs |= {"grammar": Grammar.regex("[ab]{30}"), "max_new_tokens": 40}
     sample(model, **inputs, k=8, seed=0, conditional=False)
     assert len(tokens) - tokens.count(EOS) == sum(rows[1:])

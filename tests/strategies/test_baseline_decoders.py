@@ -19,7 +19,7 @@ from toys import (
 )
 
 import sbs_decode
-from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.experiments.decoders import Decoder, decode_together
 
 chains = st.builds(random_logits, vocab_size=st.integers(2, 40), seed=st.integers(0, 999))
@@ -56,7 +56,7 @@ def plain_diverse_beam_search(logits, k, max_length, penalty):
 
 def decode_chain(model, decoders, seed):
     seeds = range(seed, seed + model.batch_size) if isinstance(seed, int) else seed
-    return decode_together(SequenceModelEngine(model), decoders, seeds)
+    return decode_together(engine_of(model), decoders, seeds)
 
 
 def decode_with(model, prompts, decoders, seeds=None, **settings):

@@ -28,7 +28,7 @@ from toys import (
 import sbs_decode
 from sbs_decode import SequenceModel
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.designs import ConditionalPoisson, Systematic, log_inclusion_probabilities
 from sbs_decode.strategies import STRATEGIES
 from sbs_decode.strategies.design_beams import conditional_poisson, policy
@@ -38,7 +38,7 @@ both_beams = pytest.mark.parametrize("strategy", [POISSON, SYSTEMATIC])
 
 
 def run(strategy, model, k, seed, repeats):
-    return STRATEGIES[strategy](SequenceModelEngine(model), root_keys(seed, model.batch_size, repeats), k)
+    return STRATEGIES[strategy](engine_of(model), root_keys(seed, model.batch_size, repeats), k)
 
 
 def plain_design(strategy, log_probs, log_weights, k):

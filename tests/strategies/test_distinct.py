@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from functools import partial
 
 import numpy as np
 import pytest
@@ -22,12 +21,13 @@ from toys import (
 )
 
 from sbs_decode import Estimate, minimum_bayes_risk
+from sbs_decode.core.beam import beam_search
+from sbs_decode.core.distinct import Selection
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.errors import InputError, InputTypeError
-from sbs_decode.strategies.continuing import continue_search
-from sbs_decode.strategies.distinct import Selection, draw_until_distinct
-from sbs_decode.strategies.stochastic_beam import traced_search
+from sbs_decode.strategies.distinct import tally_for
+from sbs_decode.strategies.stochastic_beam import draw_keys, stochastic_beam
 
 LOGITS, LENGTH = random_logits(4, seed=3, scale=0.8), 3
 DISTRIBUTION = markov_distribution(LOGITS, LENGTH)
@@ -47,12 +47,10 @@ def has_a(index, text):
 
 
 def select(k, repeats=1, seed=0, model=None, first=None, **options):
-    selection, engine = Selection(**options), SequenceModelEngine(model or markov_model(LOGITS, LENGTH))
-    draws = traced_search(
-        engine, root_keys(seed, engine.batch_size, repeats), first or selection.first_round(k)
-    )
-    more = partial(continue_search, engine)
-    return draw_until_distinct(draws, more, lambda _, tokens: spell(tokens), selection, k, repeats).by_key()
+    selection, engine = Selection(**options), engine_of(model or markov_model(LOGITS, LENGTH))
+    keys, spelled = root_keys(seed, engine.batch_size, repeats), lambda _, tokens: spell(tokens)
+    tree, sizes = beam_search(engine, keys, first or selection.first_round(k)), [k] * keys.numel()
+    return draw_keys(tree, tally_for(selection, spelled, sizes, repeats)).by_key()
 
 
 def key_distribution(key, accept=None):
@@ -175,8 +173,8 @@ def test_reinforce_on_the_draws_is_unbiased(k):
     st.integers(0, 10**6), st.integers(1, 5), st.sampled_from([None, has_a]), st.sampled_from([None, 5, 9])
 )
 def test_the_result_is_a_walk_through_the_whole_order(seed, k, accept, max_draws):
-    engine = SequenceModelEngine(markov_model(LOGITS, LENGTH))
-    [order] = drawn(traced_search(engine, root_keys(seed, 1), len(DISTRIBUTION)))
+    engine = engine_of(markov_model(LOGITS, LENGTH))
+    [order] = drawn(stochastic_beam(engine, root_keys(seed, 1), len(DISTRIBUTION)))
     kept, groups = [], defaultdict(list)
     for tokens in order[:max_draws]:
         if accept is None or accept(0, spell(tokens)):

@@ -2,12 +2,12 @@ import pytest
 import torch
 from tiny_commands import tiny_tokenizer
 from tiny_translators import TAGS, save_translator
-from toys import EOS, drawn, padded_batch, plain_logits, tiny_llama, tiny_t5
+from toys import drawn, padded_batch, plain_logits, tiny_llama, tiny_t5
 from transformers import AutoTokenizer
 
 from sbs_decode import Samples, expected_score, extend, sample
 from sbs_decode.errors import InputError
-from sbs_decode.strategies import STRATEGIES, look_ahead_search
+from sbs_decode.strategies import STRATEGIES
 from sbs_decode.text.references import ReferenceTokens
 
 PROMPTS, REFERENCES = [[2, 3, 4], [3]], ["a b a", ["b", "a a b b"]]
@@ -66,24 +66,7 @@ def test_heads_selections_and_joins_keep_the_correction(tmp_path):
     torch.testing.assert_close(bleu(both, ["a", "b", *REFERENCES]).value, expected)
 
 
-def reversed_rows(engine, keys, k):
-    samples = look_ahead_search(engine, keys, k)
-    flipped = samples.take(torch.arange(k).flip(0).expand(keys.numel(), -1))
-    flipped.threshold, flipped.log_unsampled_mass = samples.threshold, samples.log_unsampled_mass
-    return flipped
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"references": ["a b", "b"]},
-        {"strategy": "systematic_beam"},
-        {"strategy": reversed_rows},
-        {"distinct_by": "text"},
-        {"accept": lambda _, text: "b" in text},
-        {"prefix_allowed_tokens_fn": lambda *_: [EOS, 2, 3], "conditional": True},
-    ],
-)
+@pytest.mark.parametrize("settings", [{"references": ["a b", "b"]}, {"strategy": "systematic_beam"}])
 def test_other_results_get_the_plain_estimate(settings):
     model = tiny_llama()
     estimate = bleu(draw(model, **settings))

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sbs_decode.core.beam import beam_search
 from sbs_decode.core.engine import Engine
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.search import search
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import reference_groups, sentence_scores
 from sbs_decode.estimators.score_controls import score_corrections
@@ -105,7 +104,7 @@ def _blocks(case: str, series: Series) -> list[list[str]]:
 def _strategy(method: str, seeds: list[int]) -> Strategy:
     def baseline(engine: Engine, keys: Tensor, k: int) -> Samples:
         policy = Decoder(method, k).policy(seeds, repeats=keys.shape[1])
-        return Samples.from_history(search(engine, Nodes.roots(keys.to(engine.device), k), policy))
+        return Samples.from_tree(beam_search(engine, keys, k, policy))
 
     if method in ("beam", "sampling"):
         return baseline

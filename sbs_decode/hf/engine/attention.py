@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sbs_decode.hf.engine.groups import RowGroups
+from sbs_decode.hf.generate.groups import RowGroups
 
 # A shorter prompt costs less to treat as each row's own than to attend to in a second product.
 MIN_SHARED_PROMPT = 64

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.checksum import Checksums
 from sbs_decode.hf.engine.fused_layer import FusedLayer
-from sbs_decode.hf.engine.linear import fast_forwards
+from sbs_decode.hf.engine.linear import fast_forwards, kind_of_products
 from sbs_decode.hf.quirks import is_llama_layer
 
 
@@ -28,6 +28,14 @@ def make_lean(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
     for clone in clones.values():
         if is_llama_layer(clone) and FusedLayer.suits(clone):
             vars(clone)["forward"] = FusedLayer(clone)
+
+
+def layers_of(model: nn.Module) -> str:
+    """Which of the layers in a borrowed model are not its own."""
+    forwards = [vars(module).get("forward") for module in model.modules()]
+    if any(isinstance(forward, FusedLayer) for forward in forwards):
+        return "fused, with packed weights"
+    return kind_of_products(forwards) or "the model's own"
 
 
 def _rms_norm(module: Any) -> Any:

@@ -57,6 +57,12 @@ def fast_forwards(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> d
     return forwards
 
 
+def kind_of_products(forwards: list[Any]) -> str | None:
+    if any(isinstance(getattr(each, "__self__", None), Product) for each in forwards):
+        return "oneDNN, with packed weights"
+    return "oneDNN" if any(getattr(each, "func", None) is _unpacked for each in forwards) else None
+
+
 def _unpacked(multiply: Any, layer: Any, input: Tensor) -> Tensor:
     """It reads the weight at each call, since an adapter may put another in its place for one pass."""
     weight = _matrix(layer)

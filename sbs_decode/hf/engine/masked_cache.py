@@ -3,16 +3,18 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sbs_decode.core.table import Array
 from sbs_decode.hf.engine.attention import KeysAndValues, additive, attend_shared, pool_mask
 from sbs_decode.hf.engine.buffers import Buffers
-from sbs_decode.hf.engine.groups import RowGroups
 from sbs_decode.hf.engine.prefill import Prefill, Read
 from sbs_decode.hf.engine.tree_cache import TreeCache
 from sbs_decode.hf.engine.tree_layers import Queries, SourceLayer, TreeLayer, taken
+from sbs_decode.hf.generate.groups import RowGroups
 
 
 class MaskedCache(TreeCache):
@@ -36,15 +38,21 @@ class MaskedCache(TreeCache):
         return self.layers[0].entries[0].shape[1]
 
     def clear(self) -> None:
-        self.used = self.prompt_length + 1
+        self.used, self._widest = self.prompt_length + 1, 0
 
-    def add(self, inputs: Tensor, live: Tensor | None = None) -> tuple[Tensor, Any]:
+    def needs_room(self, inputs: Array) -> bool:
+        """Also when the beam has narrowed, since its queries would go on reading the others' entries."""
+        width = np.bincount(inputs).max()
+        self._widest = max(self._widest, width)
+        return bool(self.used + width > self.capacity or 2 * width <= self._widest)
+
+    def make_room(self, inputs: Array, kept_inputs: Tensor, kept: Tensor) -> Tensor:
+        self._widest = int(np.bincount(inputs).max())
+        return self.compact(self._row_of_input[kept_inputs], kept, self._widest)
+
+    def add(self, inputs: Tensor) -> Tensor:
         groups = self._group(inputs)
-        if live is not None:
-            live = self.compact(groups, live, live.shape[1] - self.prompt_length + 1)
-        elif self.used + groups.width > self.capacity:
-            self._move(torch.arange(self.used, device=self.device).expand(self.batch_size, -1), groups)
-        return groups.columns + self.reserve(groups), live
+        return groups.columns + self.reserve(groups)
 
     def places(self, entries: Tensor) -> Tensor:
         return entries.add(self.queries.groups.inputs, alpha=self.capacity)
@@ -64,18 +72,14 @@ class MaskedCache(TreeCache):
             self._row_of_input, rows = moved[self._row_of_input], moved[rows]
         return RowGroups(rows, count)
 
-    def compact(self, groups: RowGroups, paths: Tensor, depth: int) -> Tensor:
-        """Make room for a pass by dropping the entries on none of its `paths`, and renumber those."""
-        is_full = self.used + groups.width > self.capacity
-        is_sparse = self.used > self.prompt_length + 2 * groups.width * depth + self.buffers.steps_ahead
-        if not is_full and not is_sparse:
-            return paths
-        is_kept = torch.zeros(groups.batch_size, self.used, dtype=torch.bool, device=self.device)
+    def compact(self, rows: Tensor, kept: Tensor, width: int) -> Tensor:
+        """Make room for `width` entries in each row by dropping all but those `kept`, and renumber those."""
+        is_kept = torch.zeros(self.batch_size, self.used, dtype=torch.bool, device=self.device)
         is_kept[:, : self.prompt_length + 1].fill_(True)
-        is_kept[groups.inputs[:, None], paths] = is_kept.new_ones(())
+        is_kept[rows, kept] = is_kept.new_ones(())
         numbers = is_kept.cumsum(1) - 1
-        self._move((~is_kept).int().argsort(stable=True)[:, : int(numbers.max()) + 1], groups)
-        return numbers[groups.inputs[:, None], paths]
+        self._move((~is_kept).int().argsort(stable=True)[:, : int(numbers.max()) + 1], width)
+        return numbers[rows, kept]
 
     def reserve(self, groups: RowGroups) -> int:
         """The first of the entries that the next pass fills. Each row takes that plus its column."""
@@ -110,21 +114,20 @@ class MaskedCache(TreeCache):
         ]
         return SourceLayer(self.queries, read, entries)
 
-    def _move(self, kept: Tensor, groups: RowGroups) -> None:
-        """Move the entries `kept` `[b, n]` of the first b inputs to the front, or to larger buffers."""
-        (count, self.used), prompt = kept.shape, slice(self.prompt_length + 1)
-        room = max(self.used - self.prompt_length, self.buffers.steps_ahead // 2 * groups.width)
+    def _move(self, kept: Tensor, width: int) -> None:
+        """Move the entries `kept` `[inputs, n]` to the front, or to larger buffers."""
+        self.used = kept.shape[1]
+        room = max(self.used - self.prompt_length, self.buffers.steps_ahead // 2 * width)
         capacity = self.buffers.size(self.used + room)
-        places = (kept + torch.arange(count, device=self.device)[:, None] * self.capacity).flatten()
+        places = (kept + torch.arange(len(kept), device=self.device)[:, None] * self.capacity).flatten()
         for index, layer in enumerate(self.layers):
             for part, old in enumerate(layer.entries):
                 moved = old.flatten(0, 1).index_select(0, places.to(old.device)).unflatten(0, kept.shape)
                 if capacity > old.shape[1]:
                     name = "tree", index, part
                     layer.entries[part] = self.buffers.zeros(name, old, len(old), capacity, *old.shape[2:])
-                    layer.entries[part][count:, prompt] = old[count:, prompt]
                     self.buffers.give_back(name, old)
-                layer.entries[part][:count, : self.used] = moved
+                layer.entries[part][:, : self.used] = moved
 
 
 class MaskedLayer(TreeLayer):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sbs_decode.core.table import Array
 from sbs_decode.hf.engine.attention import (
     MIN_SHARED_PROMPT,
     KeysAndValues,
@@ -16,15 +17,17 @@ from sbs_decode.hf.engine.attention import (
     widen,
 )
 from sbs_decode.hf.engine.gathering import Gathered, Pattern, Table
-from sbs_decode.hf.engine.groups import RowGroups
 from sbs_decode.hf.engine.prefill import Prefill, Read
 from sbs_decode.hf.engine.tree_cache import TreeCache
 from sbs_decode.hf.engine.tree_layers import Queries, RoutedLayer, SourceLayer, TreeLayer, taken
+from sbs_decode.hf.generate.groups import RowGroups
 
 # From this length on, dense products over an input's rows are faster than gathering for each.
 _MIN_DENSE_SOURCE = 128
 # The pool begins with room for this many steps, within a limit. It takes no memory until it is written.
 _STEPS_AHEAD, _MOST_SPARE_ENTRIES = 64, 2**14
+# oneDNN compiles and keeps kernels for each new number of rows.
+_ROW_MULTIPLE, _FEW_ROWS = 4, 16
 
 
 class PoolCache(TreeCache):
@@ -44,14 +47,32 @@ class PoolCache(TreeCache):
     def clear(self) -> None:
         self._used, self._free = self._first_entry, self.prompt_paths.new_empty(0)
 
-    def add(self, inputs: Tensor, live: Tensor | None = None) -> tuple[Tensor, Any]:
-        if len(inputs) > len(self._free):
-            self._make_room(len(inputs), live)
+    def padded_rows(self, count: int) -> int:
+        return count if count <= _FEW_ROWS else count + -count % _ROW_MULTIPLE
+
+    def needs_room(self, inputs: Array) -> bool:
+        return len(inputs) > len(self._free)
+
+    def make_room(self, inputs: Array, kept_inputs: Tensor, kept: Tensor) -> Tensor:
+        """It takes new entries too, if freeing the others leaves little room."""
+        used, first = self._used, self._first_entry
+        is_free = torch.ones(used, dtype=torch.bool, device=self.device).index_fill_(0, kept, False)
+        free = is_free[first:].nonzero()[:, 0] + first
+        needed, capacity = used + len(inputs) - len(free), len(self.layers[0].table.keys)
+        if needed > capacity:
+            capacity = 2 * needed
+            for layer in self.layers:
+                layer.grow(capacity)
+        self._used = min(max(used, needed + (used - first) // 16), capacity)
+        self._free = torch.cat([free, torch.arange(used, self._used, device=self.device)])
+        return kept
+
+    def add(self, inputs: Tensor) -> Tensor:
         entries, self._free = self._free[: len(inputs)], self._free[len(inputs) :]
         self.queries.inputs = inputs
         if self._needs_groups:
             self.queries.groups = RowGroups(inputs, self.batch_size)
-        return entries, live
+        return entries
 
     def places(self, entries: Tensor) -> Tensor:
         return entries
@@ -59,21 +80,6 @@ class PoolCache(TreeCache):
     @property
     def _first_entry(self) -> int:
         return 1 + self.batch_size * self.prompt_length * (self.prompt_length < MIN_SHARED_PROMPT)
-
-    def _make_room(self, count: int, live: Tensor | None) -> None:
-        """Free the entries that are on no live path, and take new ones if that leaves little room."""
-        used, first = self._used, self._first_entry
-        if live is not None:
-            is_free = torch.ones(used, dtype=torch.bool, device=self.device)
-            is_free[live[:, self.prompt_length :]] = False
-            self._free = is_free[first:].nonzero()[:, 0] + first
-        needed, capacity = used + count - len(self._free), len(self.layers[0].table.keys)
-        if needed > capacity:
-            capacity = 2 * needed
-            for layer in self.layers:
-                layer.grow(capacity)
-        self._used = min(max(used, needed + (used - first) // 16), capacity)
-        self._free = torch.cat([self._free, torch.arange(used, self._used, device=self.device)])
 
     def _tree_layer(self, read: Read) -> "PoolLayer":
         keys, values = taken(read.layer)

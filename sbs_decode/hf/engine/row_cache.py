@@ -23,9 +23,9 @@ from sbs_decode.hf.engine.attention import (
     placeholder,
     pool_mask,
 )
-from sbs_decode.hf.engine.groups import RowGroups
 from sbs_decode.hf.engine.prefill import Prefill, cache_parts
 from sbs_decode.hf.generate.caches import copy_of
+from sbs_decode.hf.generate.groups import RowGroups
 from sbs_decode.hf.quirks import quirks
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.layouts import Prefixes
+from sbs_decode.core.prefixes import Prefixes
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.attention import placeholder
 from sbs_decode.hf.engine.prefill import Prefill, cache_parts
@@ -19,7 +19,7 @@ class RowDecoder:
     """Gives the raw next-token logits of prefixes. Empty prefixes start it again from the prefill."""
 
     def __init__(self, prefill: Prefill) -> None:
-        self.prefill, self.model, self.device = prefill, prefill.model, prefill.logits.device
+        self.prefill, self.model = prefill, prefill.model
         self._per_row = {
             name for name, value in prefill.kwargs.items() if self._has_row_per_input(name, value)
         }

@@ -1,13 +1,14 @@
 """Decoding with tree attention: one cache per input, on which all of its prefixes are queries."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sbs_decode.core.layouts import Prefix, Prefixes
+from sbs_decode.core.prefixes import Trie
+from sbs_decode.core.table import Array, places
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.padding import rescales_positions
 from sbs_decode.hf.engine.positions import position_embedding, shortened
@@ -16,6 +17,8 @@ from sbs_decode.hf.engine.rows import features_by_row
 from sbs_decode.hf.engine.tree_cache import TreeCache
 
 Cache = TypeVar("Cache", bound=TreeCache)
+
+_MOST_ANCESTORS = 256  # in one pass, when a search returns to a path that the cache does not hold
 
 # A step is given these, or can do without them. Any other argument needs the model's own steps.
 _KNOWN_ARGUMENTS = {
@@ -55,79 +58,51 @@ def can_use_tree(prefill: Prefill) -> bool:
     return is_whole and not has_unknown_window and not getattr(config, "attention_chunk_size", None)
 
 
-class TreeDecoder(Generic[Cache]):
-    """Gives the raw next-token logits of prefixes. Empty prefixes start it again from the prefill."""
+class TreeRunner(Generic[Cache]):
+    """Runs prefixes of any lengths. Each has an entry in the cache, and is a query on those of its path."""
 
-    _paths: Tensor
-    _entries: dict[Prefix, list[int]]
-    """For `logits_after`, the path of each prefix seen so far, after its prompt."""
-
-    def __init__(self, prefill: Prefill, tree: Cache) -> None:
+    def __init__(self, prefill: Prefill, cache: Cache) -> None:
         self.prefill, self.model, self.device = prefill, prefill.model, prefill.logits.device
-        self.tree = tree
+        self.cache = cache
         self._position_embedding = position_embedding(self.model)
         self._sets_positions = self._position_embedding is not None or any(
             read.has_bias for read in prefill.reads.values()
         )
         """Whether each row gets its position or position bias here, whatever length the model is told."""
-        self.has_position_per_row = self._sets_positions or "position_ids" in prefill.kwargs
-        self.can_mix_depths: bool | None = None  # the first pass shows whether it can
-        self.restart()
+        self.mixes_depths, self._has_run = True, False  # the first pass shows whether it does
+        self._trie: Trie | None = None
 
-    def __call__(self, prefixes: Prefixes) -> Tensor:
-        """One step of a beam."""
-        tree, depth = self.tree, prefixes.tokens.shape[1]
-        if depth == 0:
-            self.restart()
-            return self.prefill.logits.clone()
+    def logits(self, trie: Trie, wanted: Array, live: Array | None) -> tuple[Array, Tensor]:
+        if trie is not self._trie:
+            self.restart(trie)
+        if len(roots := wanted[wanted < len(trie.roots)]):
+            return roots, self.prefill.logits[roots.tolist()]
+        needed = None if live is None else np.concatenate([wanted, live])
+        wanted = self._one_pass_of(trie, wanted)
+        parents = trie.parents[wanted]
+        parents = parents[(trie.entries[parents] == 0) & (parents >= len(trie.roots))]
+        if len(parents) and len(orphaned := parents[places(parents, wanted) < 0]):
+            ancestors = np.unique(trie.paths(orphaned))
+            ancestors = ancestors[(trie.entries[ancestors] == 0) & (ancestors >= len(trie.roots))]
+            while len(ancestors):  # they ascend, so that a parent comes before its children
+                rows = self._one_pass_of(trie, ancestors)[:_MOST_ANCESTORS]
+                self._run(trie, rows, needed)
+                ancestors = np.setdiff1d(ancestors, rows, assume_unique=True)
+        return wanted, self._run(trie, wanted, needed)
 
-        tokens, inputs, parents = (each.to(self.device) for each in (prefixes.tokens[:, -1:], *prefixes[1:]))
-        entries, paths = tree.add(inputs, self._paths.index_select(0, parents))
-        self._paths = torch.cat([paths, entries[:, None]], 1)
-        with self.routed():
-            return self.forward(
-                tokens.contiguous(), self.arguments_for(inputs), entries, self._paths, paths.shape[1]
-            )
-
-    def logits_after(self, prefixes: Sequence[Prefix]) -> Tensor:
-        """`[N, V]` for prefixes of any lengths. Tokens that an earlier call has seen are not run again."""
-        if not self._entries:
-            self.restart()
-            self._entries = {(index, ()): [] for index in range(self.tree.batch_size)}
-        wanted = {prefix for prefix in prefixes if prefix[1]}
-        for index, tokens in [*wanted]:
-            while (index, tokens := tokens[:-1]) not in self._entries:
-                wanted.add((index, tokens))
-
-        logits: dict[Prefix, Tensor] = {(index, ()): row for index, row in enumerate(self.prefill.logits)}
-        waiting = sorted(wanted, key=lambda prefix: (len(prefix[1]), prefix))
-        while waiting:
-            rows = [each for each in waiting if self.can_mix_depths or len(each[1]) == len(waiting[0][1])]
-            logits.update(zip(rows, self._expand_prefixes(rows), strict=True))
-            waiting = waiting[len(rows) :]
-        return torch.stack([logits[prefix] for prefix in prefixes])
-
-    def expand(
-        self, tokens: Tensor, inputs: Tensor, entries: Tensor, paths: Tensor, shortfalls: Tensor
-    ) -> Tensor:
-        """One pass over the last tokens `[N]` of paths whose lengths may differ."""
-        embedding, length = self._position_embedding, paths.shape[1] - 1
-        with self.routed(), nullcontext() if embedding is None else shortened(embedding, length, shortfalls):
-            logits = self.forward(
-                tokens[:, None], self.arguments_for(inputs), entries, paths, length, shortfalls
-            )
-        # Any other model that asks for the cache's length puts all rows there.
-        self.can_mix_depths = self._sets_positions or not self.tree.queries.was_asked_for_length
-        return logits
+    def restart(self, trie: Trie | None = None) -> None:
+        """Forget all but the prompts."""
+        self.cache.clear()
+        self._trie = trie
 
     def arguments_for(self, inputs: Tensor) -> dict[str, Any]:
         """The model's arguments for rows of these inputs, with the position that their paths start from."""
-        prefill, tree = self.prefill, self.tree
+        prefill, cache = self.prefill, self.cache
         prefill.request.adapters.follow(inputs)
-        arguments = {tree.name: tree.cache, "use_cache": True, "return_dict": True}
+        arguments = {cache.name: cache.for_model, "use_cache": True, "return_dict": True}
         if (positions := prefill.kwargs.get("position_ids")) is not None:
-            last = positions[:, -1:].to(self.device).expand(tree.batch_size, 1)
-            arguments["position_ids"] = last[inputs] - tree.prompt_length
+            last = positions[:, -1:].to(self.device).expand(cache.batch_size, 1)
+            arguments["position_ids"] = last[inputs] - cache.prompt_length
         if prefill.kwargs.get("encoder_outputs") is not None:
             arguments["encoder_outputs"] = features_by_row(
                 prefill, "encoder_outputs", inputs, is_unread=True, length=1
@@ -135,7 +110,7 @@ class TreeDecoder(Generic[Cache]):
         return arguments
 
     def routed(self) -> AbstractContextManager[None]:
-        return self.prefill.router(self.tree.route, needs_masks=False)
+        return self.prefill.router(self.cache.route, needs_masks=False)
 
     def forward(
         self,
@@ -144,40 +119,65 @@ class TreeDecoder(Generic[Cache]):
         entries: Tensor,
         paths: Tensor,
         length: int | Tensor,
-        shortfalls: Tensor | None = None,
+        depth_offsets: Tensor | None = None,
     ) -> Tensor:
         """The `routed` pass over one token `[N, 1]` per row, with the other fields of `Queries`."""
-        queries = self.tree.queries
-        queries.places = self.tree.places(entries)
-        queries.paths, queries.length, queries.shortfalls, queries.prepared = paths, length, shortfalls, {}
+        queries = self.cache.queries
+        queries.places, queries.prepared = self.cache.places(entries), {}
+        queries.paths, queries.length, queries.depth_offsets = paths, length, depth_offsets
         # The model hands a 4D mask on as it is, and the route has its own.
         side = "decoder_" if self.model.config.is_encoder_decoder else ""
         arguments = arguments | {
             f"{side}input_ids": tokens,
-            f"{side}attention_mask": self.tree.layers[0].keys,
+            f"{side}attention_mask": self.cache.layers[0].keys,
         }
         if "position_ids" in arguments:
             arguments["position_ids"] = arguments["position_ids"] + (
-                length if shortfalls is None else length - shortfalls[:, None]
+                length if depth_offsets is None else length - depth_offsets[:, None]
             )
         logits = self.model(**arguments).logits[:, -1]
         queries.prepared = {}
         return logits
 
-    def restart(self) -> None:
-        """Forget all but the prompts."""
-        self.tree.clear()
-        self._paths = self.tree.prompt_paths
-        self._entries = {}
+    def _one_pass_of(self, trie: Trie, prefixes: Array) -> Array:
+        lengths = trie.lengths[prefixes]
+        return prefixes if self._has_run and self.mixes_depths else prefixes[lengths == lengths.min()]
 
-    def _expand_prefixes(self, rows: list[Prefix]) -> Tensor:
-        """One pass over the last token of each prefix. They come shortest first."""
-        tree, longest = self.tree, len(rows[-1][1])
-        fields = torch.tensor([(index, ids[-1], longest - len(ids)) for index, ids in rows])
-        inputs, tokens, shortfalls = fields.T.contiguous().to(self.device)
-        entries, _ = tree.add(inputs)
-        for (index, ids), entry in zip(rows, entries.tolist(), strict=True):
-            self._entries[index, ids] = [*self._entries[index, ids[:-1]], entry]
-        own = torch.tensor([self._entries[row] + [0] * (longest - len(row[1])) for row in rows])
-        paths = torch.cat([tree.prompt_paths[inputs], own.to(self.device)], 1)
-        return self.expand(tokens, inputs, entries, paths, shortfalls)
+    def _run(self, trie: Trie, prefixes: Array, live: Array | None) -> Tensor:
+        """One pass over the last token of each prefix, whose parent is in the cache or among them."""
+        cache, count = self.cache, len(prefixes)
+        prefixes = prefixes.take(np.arange(cache.padded_rows(count)), mode="clip")
+        if cache.needs_room(trie.inputs[prefixes]):
+            self._make_room(trie, prefixes, live)
+        lengths = trie.lengths[prefixes]
+        fields = np.stack([trie.tokens[prefixes], trie.inputs[prefixes], lengths.max() - lengths])
+        tokens, inputs, offsets = torch.from_numpy(fields).to(self.device)
+        entries = cache.add(inputs)
+        trie.entries[prefixes] = entries.cpu().numpy()
+        own = torch.from_numpy(trie.entries[trie.paths(prefixes)[:, 1:]]).to(self.device)
+        paths = torch.cat([cache.prompt_paths[inputs], own], 1)
+
+        length, is_mixed, embedding = paths.shape[1] - 1, fields[2].any(), self._position_embedding
+        with (
+            self.routed(),
+            shortened(embedding, length, offsets) if embedding and is_mixed else nullcontext(),
+        ):
+            arguments = self.arguments_for(inputs)
+            logits = self.forward(
+                tokens[:, None], arguments, entries, paths, length, offsets if is_mixed else None
+            )
+        # Any other model that asks for the cache's length puts all rows there.
+        self.mixes_depths = self._sets_positions or not cache.queries.was_asked_for_length
+        self._has_run = True
+        return logits[:count]
+
+    def _make_room(self, trie: Trie, prefixes: Array, live: Array | None) -> None:
+        is_kept = trie.entries > 0
+        if live is not None:
+            is_live = np.zeros_like(is_kept)
+            is_live[trie.paths(live)] = True
+            is_kept &= is_live
+        kept = np.flatnonzero(is_kept)
+        inputs, entries = torch.from_numpy(np.stack([trie.inputs[kept], trie.entries[kept]])).to(self.device)
+        trie.entries[:] = 0
+        trie.entries[kept] = self.cache.make_room(trie.inputs[prefixes], inputs, entries).cpu().numpy()

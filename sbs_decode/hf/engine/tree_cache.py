@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sbs_decode.core.table import Array
 from sbs_decode.hf.engine.prefill import Prefill, Read, cache_parts
 from sbs_decode.hf.engine.row_cache import with_layers
 from sbs_decode.hf.engine.tree_layers import Queries, RoutedLayer, TreeLayer
@@ -28,7 +29,7 @@ class TreeCache(ABC):
             self.layers.append(self._tree_layer(reads[id(layer)]))
         for layer in (layer for source in sources for layer in source.layers):
             self.source_layers.append(self._source_layer(reads[id(layer)]))
-        self.cache = with_layers(prefilled, self.layers, self.source_layers if sources else None)
+        self.for_model = with_layers(prefilled, self.layers, self.source_layers if sources else None)
         self._routed = [*self.layers, *self.source_layers]
 
         self.prompt_paths = torch.arange(1, self.prompt_length + 1, device=self.device).repeat(
@@ -47,12 +48,21 @@ class TreeCache(ABC):
     def clear(self) -> None:
         """Forget all but the prompts."""
 
-    @abstractmethod
-    def add(self, inputs: Tensor, live: Tensor | None = None) -> tuple[Tensor, Any]:
-        """The entries that the next pass fills, one for each row, given its input.
+    def padded_rows(self, count: int) -> int:
+        """The rows to run in place of so many."""
+        return count
 
-        If the `live` paths are given, entries on none of them may be dropped. They come back renumbered.
-        """
+    @abstractmethod
+    def needs_room(self, inputs: Array) -> bool:
+        """Whether to call `make_room` before a pass over rows of these inputs."""
+
+    @abstractmethod
+    def make_room(self, inputs: Array, kept_inputs: Tensor, kept: Tensor) -> Tensor:
+        """Drop all entries but the prompts' and those `kept`, which come back renumbered."""
+
+    @abstractmethod
+    def add(self, inputs: Tensor) -> Tensor:
+        """The entries that the next pass fills, one for each row, given its input."""
 
     @abstractmethod
     def places(self, entries: Tensor) -> Tensor:

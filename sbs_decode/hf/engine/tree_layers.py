@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 from sbs_decode.hf.engine.attention import KeysAndValues, attend_shared, placeholder
-from sbs_decode.hf.engine.groups import RowGroups
 from sbs_decode.hf.engine.prefill import Read
+from sbs_decode.hf.generate.groups import RowGroups
 
 
 class Queries:
@@ -29,7 +29,7 @@ class Queries:
     """`[N, L]`"""
     length: int | Tensor
     """The position of the new token in the longest path."""
-    shortfalls: Tensor | None
+    depth_offsets: Tensor | None
     """`[N]`: by how much each path is shorter than that, if any is."""
     prepared: dict[Any, tuple[Tensor | None, Any]]
     was_asked_for_length = False
@@ -48,14 +48,14 @@ class Queries:
     def bias_by_row(self, bias: Tensor) -> Tensor:
         """`[N or 1, heads, L]`, given the position bias `[1, heads, 1, L]` of the longest path."""
         bias = bias[0, :, 0].to(self.paths.device)
-        if self.shortfalls is None:
+        if self.depth_offsets is None:
             return bias[None]
         return bias[:, self._positions().clamp(max=self.paths.shape[1] - 1)].transpose(0, 1)
 
     def _positions(self) -> Tensor:
         """Where each token would stand if all paths ended together."""
         positions = torch.arange(self.paths.shape[1], device=self.paths.device)
-        return positions if self.shortfalls is None else positions + self.shortfalls[:, None]
+        return positions if self.depth_offsets is None else positions + self.depth_offsets[:, None]
 
 
 class RoutedLayer(DynamicLayer):

@@ -1,22 +1,23 @@
 """Decoding for models that padding would mislead: the inputs of each length run apart, unpadded."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from sbs_decode.core.layouts import Prefixes
+from sbs_decode.core.prefixes import Prefixes
 from sbs_decode.hf.engine.padding import unpadded_requests
+from sbs_decode.hf.engine.prefill import Prefill
+from sbs_decode.hf.engine.rows import RowDecoder
 from sbs_decode.hf.generate.request import Request
 
 
 class UnpaddedDecoders:
     """Acts as one decoder, through one for each length of prompt."""
 
-    def __init__(self, request: Request, decoder_for: Callable[[Request], Any]) -> None:
-        self._parts = [_Part(inputs, decoder_for(part)) for inputs, part in unpadded_requests(request)]
-        self.device = self._parts[0].decoder.device
+    def __init__(self, request: Request) -> None:
+        self._parts = [
+            _Part(inputs, RowDecoder(Prefill(part))) for inputs, part in unpadded_requests(request)
+        ]
+        self.prefill = self._parts[0].decoder.prefill
 
     def __call__(self, prefixes: Prefixes) -> Tensor:
         prefixes = Prefixes(*(field.cpu() for field in prefixes))
@@ -26,9 +27,9 @@ class UnpaddedDecoders:
 
 
 class _Part:
-    def __init__(self, inputs: Tensor, decoder: Callable[[Prefixes], Tensor]) -> None:
+    def __init__(self, inputs: Tensor, decoder: RowDecoder) -> None:
         self.inputs = self.rows = inputs
-        self.decoder: Any = decoder
+        self.decoder = decoder
 
     def step(self, prefixes: Prefixes) -> tuple[Tensor, Tensor] | None:
         """The part's rows among the prefixes, and their logits."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as stock
 from torch import Tensor
@@ -45,7 +46,7 @@ _OF_SCORES = (
 _OF_SEQUENCES = (stock.NoBadWordsLogitsProcessor, stock.SequenceBiasLogitsProcessor)
 _FORCING = (stock.ForcedBOSTokenLogitsProcessor, stock.ForcedEOSTokenLogitsProcessor)
 # These change the scores only at some lengths of the prompt and prefix.
-_OF_LENGTH: dict[type, Callable[[Any, int], bool]] = {
+_OF_LENGTH: dict[type, Callable[[Any, Any], Any]] = {
     stock.ForcedBOSTokenLogitsProcessor: lambda processor, length: length == 1,
     stock.ForcedEOSTokenLogitsProcessor: lambda processor, length: length == processor.max_length - 1,
     stock.MinLengthLogitsProcessor: lambda processor, length: length < processor.min_length,
@@ -76,7 +77,8 @@ def precomputed(processor: Any, logits: Tensor) -> Any:
     return Bias(processor(zeros[:, :1].long(), zeros))
 
 
-def acts_at(processor: Any, length: int) -> bool:
+def acts_at(processor: Any, length: Any) -> Any:
+    """For one length or an array of them."""
     return type(processor) not in _OF_LENGTH or _OF_LENGTH[type(processor)](processor, length)
 
 
@@ -85,23 +87,34 @@ def processed(scores: Tensor, processors: list[Any], length: int) -> Tensor:
     ids = scores.new_empty((), dtype=torch.long).expand(len(scores), length)  # only their shape is read
     for process in processors:
         is_exact = isinstance(process, Ban | Bias)  # adding a bias widens the scores too
-        scores = process(
-            ids, scores if is_exact else scores.to(torch.promote_types(scores.dtype, torch.float32))
-        )
+        scores = process(ids, scores if is_exact else widened(scores))
     return scores
 
 
-def processed_by_row(scores: Tensor, processors: list[Any], lengths: list[int]) -> Tensor:
-    """The same for rows of different lengths. Those that depend on it only mask, which any dtype can hold."""
-    for processor in processors:
-        if type(processor) not in _OF_LENGTH:
-            scores = processed(scores, [processor], 1)
-        elif rows := [row for row, length in enumerate(lengths) if acts_at(processor, length)]:
+def at_any_lengths(processor: Any) -> Callable[[Any, Tensor], Tensor]:
+    """A processor that reads no tokens, as a function of `Rows` and their scores."""
+    ready: list[Any] = []
+
+    def of_scores(rows: Any, scores: Tensor) -> Tensor:
+        ready[:] = ready or [precomputed(processor, scores)]
+        return processed(scores, ready, 1)
+
+    def of_length(rows: Any, scores: Tensor) -> Tensor:
+        """It only masks, which any dtype can hold."""
+        if len(acting := np.flatnonzero(acts_at(processor, rows.lengths))):
+            index, length = rows.tensor(acting), int(rows.lengths[acting[0]])
             if type(processor) in _FORCING:
-                scores[rows] = processed(scores[rows], [processor], lengths[rows[0]]).to(scores.dtype)
+                scores[index] = processed(scores[index], [processor], length).to(scores.dtype)
             else:
-                scores[[[row] for row in rows], _banned(processor, scores, lengths[rows[0]])] = -math.inf
-    return scores
+                scores[index[:, None], _banned(processor, scores, length)] = -math.inf
+        return scores
+
+    return of_length if type(processor) in _OF_LENGTH else of_scores
+
+
+def widened(scores: Any) -> Any:
+    """In at least float32, as processors expect them."""
+    return None if scores is None else scores.to(torch.promote_types(scores.dtype, torch.float32))
 
 
 def _banned(processor: Any, logits: Tensor, length: int) -> Tensor:

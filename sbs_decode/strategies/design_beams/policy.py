@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from sbs_decode.core.beam import beam_search
 from sbs_decode.core.engine import Engine
 from sbs_decode.core.gumbel import Nodes
 from sbs_decode.core.noise import child_keys
-from sbs_decode.core.search import search
 from sbs_decode.core.step import Step
 from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.samples import Samples
@@ -27,14 +28,13 @@ class DesignPolicy(ABC):
 
     @classmethod
     def run(cls, engine: Engine, keys: Tensor, k: int) -> Samples:
-        roots = Nodes.roots(keys.to(engine.device), k)
-        policy = cls(roots)
-        history = search(engine, roots, policy)
-        return Samples.from_history(history, log_weights=history.beam.log_probs - policy.log_inclusion)
+        policy = cls(Nodes.roots(keys.to(engine.device), k))
+        samples = Samples.from_tree(beam_search(engine, keys, k, policy))
+        return replace(samples, log_weights=samples.log_probs - policy.log_inclusion)
 
     def __call__(self, beam: Nodes, next_tokens: NextTokens) -> Step:
-        keys = child_keys(beam.keys[:, :1], beam.keys.new_tensor(next_tokens.depth))
-        # A draw from NaN need not end. The history reports such a slot when the search is over.
+        keys = child_keys(beam.noise_keys[:, :1], beam.noise_keys.new_tensor(next_tokens.depth))
+        # A draw from NaN need not end. The tree reports such a slot.
         rows = next_tokens.rows.where(next_tokens.predictions().largest_logits.isfinite(), -1)
         size = max(1, _BLOCKS_PER_CHUNK // (rows.shape[1] * next_tokens.blocks.size))
         chunks = (field.split(size) for field in (rows, self.parent_log_weights(beam), keys))

@@ -1,6 +1,5 @@
 """Many searches in rounds, each at its own pace."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,10 +10,11 @@ from queue import SimpleQueue
 from typing import Any
 
 from sbs_decode.core.checks import check_count, check_k
+from sbs_decode.core.distinct import Selection, Text
 from sbs_decode.core.noise import Seed, root_keys
 from sbs_decode.errors import ChangedModelError, EngineError, UnfinishedError
 from sbs_decode.samples import Samples
-from sbs_decode.strategies.distinct import Selection, Text, draw_until_distinct
+from sbs_decode.strategies.distinct import count_draws, tally_for
 from sbs_decode.strategies.rounds.interface import Continue, Request
 from sbs_decode.strategies.rounds.rows import as_samples
 from sbs_decode.strategies.rounds.search import Rounds, Search
@@ -145,18 +145,11 @@ class Batch:
         self, search: Search, k: int, selection: Selection, earlier: Samples | None
     ) -> tuple[Samples, int]:
         """The draws that make up k keys, and the size that the search must grow to first, or 0."""
-        selection, wanted = replace(selection, **self._functions), 0
-        if accept := selection.accept:  # the walk knows this input as number 0
+        selection = replace(selection, **self._functions)
+        if accept := selection.accept:  # the tally knows this input as number 0
             selection = replace(selection, accept=lambda _, text: accept(search.input, text))
-
-        def end_the_walk(draws: Samples, counts: list[int]) -> Samples:
-            nonlocal wanted
-            wanted = len(search.leaves) + counts[0]
-            return replace(draws, log_unsampled_mass=draws["log_unsampled_mass"] - math.inf)
-
-        def text(_: int, tokens: tuple[int, ...]) -> str:
-            return self.text(search.input, tokens)
-
-        return draw_until_distinct(
-            as_samples(search), end_the_walk, text, selection, k, earlier=earlier
-        ), wanted
+        tally = tally_for(
+            selection, lambda _, tokens: self.text(search.input, tokens), [k], 1, earlier=earlier
+        )
+        draws, more = count_draws(as_samples(search), tally)
+        return draws, more and len(search.leaves) + more

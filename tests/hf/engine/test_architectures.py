@@ -13,7 +13,7 @@ from sbs_decode import optimize, sample
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine import linear
 from sbs_decode.hf.quirks import quirks
-from sbs_decode.strategies.stochastic_beam import traced_search
+from sbs_decode.strategies.stochastic_beam import stochastic_beam
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
@@ -147,8 +147,8 @@ def test_a_window_slides_past_the_whole_shared_prompt():
 @pytest.mark.parametrize("lengths", [(3, 5), (66, 70)])
 def test_a_search_can_start_again_on_one_prefill(model_type, lengths):
     def second_search(engine, keys, k):
-        traced_search(engine, keys + 1, k + 2)
-        return traced_search(engine, keys, k)
+        stochastic_beam(engine, keys + 1, k + 2)
+        return stochastic_beam(engine, keys, k)
 
     model = tiny_model(model_type)
     arguments = padded_batch(model, random_prompts(*lengths)) | {"k": 3, "seed": 0, "max_new_tokens": 5}

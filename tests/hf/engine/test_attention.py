@@ -20,7 +20,7 @@ from sbs_decode.hf.engine.attention import (
     widen,
 )
 from sbs_decode.hf.engine.gathering import Gathered, Pattern, Table
-from sbs_decode.hf.engine.groups import RowGroups
+from sbs_decode.hf.generate.groups import RowGroups
 
 
 def ours(query, shared, own, mask, inputs, **options):

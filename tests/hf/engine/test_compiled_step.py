@@ -13,7 +13,7 @@ from transformers import AutoModelForSeq2SeqLM
 from sbs_decode import optimize, sample
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine import fixed_rows
-from sbs_decode.hf.engine import model as engine
+from sbs_decode.hf.engine import plan as engine
 
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
 SETTINGS = {"k": 4, "seed": 0, "max_new_tokens": 10, "temperature": 0.7}

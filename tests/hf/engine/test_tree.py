@@ -14,11 +14,10 @@ from transformers import AutoModelForSeq2SeqLM, DynamicCache
 
 from sbs_decode import sample
 from sbs_decode.core.noise import root_keys
+from sbs_decode.core.prefixes import Trie
 from sbs_decode.hf.engine import pool_cache
 from sbs_decode.hf.engine.buffers import Buffers
-from sbs_decode.hf.engine.model import ModelEngine
-from sbs_decode.hf.generate.request import with_request
-from sbs_decode.strategies.stochastic_beam import traced_search
+from sbs_decode.strategies.stochastic_beam import stochastic_beam
 
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
 CACHES = pytest.mark.parametrize("cache", ["pool", "masked"])
@@ -27,13 +26,13 @@ CACHES = pytest.mark.parametrize("cache", ["pool", "masked"])
 @pytest.mark.parametrize(
     ("model_type", "options", "decoder"),
     [
-        ("llama", {}, "TreeDecoder"),
-        ("gpt2", {}, "TreeDecoder"),
-        ("gpt_oss", {"sliding_window": 8}, "TreeDecoder"),
-        ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 1.0}, "TreeDecoder"),
-        ("t5", SEQ2SEQ, "TreeDecoder"),
-        ("marian", SEQ2SEQ, "TreeDecoder"),
-        ("m2m_100", SEQ2SEQ, "TreeDecoder"),
+        ("llama", {}, "TreeRunner"),
+        ("gpt2", {}, "TreeRunner"),
+        ("gpt_oss", {"sliding_window": 8}, "TreeRunner"),
+        ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 1.0}, "TreeRunner"),
+        ("t5", SEQ2SEQ, "TreeRunner"),
+        ("marian", SEQ2SEQ, "TreeRunner"),
+        ("m2m_100", SEQ2SEQ, "TreeRunner"),
         ("mistral", {}, "RowDecoder"),  # its window has dropped part of the prompt
         ("bloom", {}, "RowDecoder"),
         ("deepseek_v3", {}, "RowDecoder"),
@@ -54,18 +53,19 @@ def test_each_decoder_scores_prefixes_of_any_lengths(model_type, options, decode
 
 @pytest.mark.parametrize("build", [tiny_llama, tiny_t5])
 @CACHES
-def test_one_pass_serves_all_depths_and_nothing_runs_twice(build, cache):
+def test_a_pass_serves_all_depths_after_one_for_missing_ancestors(build, cache):
     model, rows = build(9), []
     observe(model.lm_head, lambda _, __, logits: rows.append(len(logits)))
 
     def expand(engine):
-        engine.logits_after([(0, (3,))])
-        engine.logits_after([(0, (3, 4, 5)), (1, (6,)), (0, (7, 8))])
-        engine.logits_after([(0, (3, 4, 5, 6)), (0, (3, 2))])
+        trie = Trie(2)
+        checks.scores_after(engine, trie, [(0, (3,))])
+        checks.scores_after(engine, trie, [(0, (3, 4, 5)), (1, (6,)), (0, (7, 8))])
+        checks.scores_after(engine, trie, [(0, (3, 4, 5, 6)), (0, (3, 2))])
         return rows[1:]
 
     with checks.preferring(cache):
-        assert checks.on_engine(model, padded_batch(model, [[2, 3], [4]]), expand) == [1, 5, 2]
+        assert checks.on_engine(model, padded_batch(model, [[2, 3], [4]]), expand) == [1, 2, 3, 2]
 
 
 @CACHES
@@ -111,24 +111,21 @@ def test_long_prompts_and_sources_are_read_whole(model_type, options):
         random_prompts(140, 9, 70),
     )
     inputs = padded_batch(model, prompts)
-    assert checks.decoder_of(model, inputs) == "TreeDecoder"
+    assert checks.decoder_of(model, inputs) == "TreeRunner"
     samples = sample(model, **inputs, k=8, seed=0, max_new_tokens=6)
     assert_rescores(model, prompts, samples, tolerance=checks.TOLERANCE)
 
 
 @pytest.mark.parametrize("decoder", ["pool", "masked", "rows"])
-def test_one_engine_serves_one_request_after_another(decoder):
-    engine = ModelEngine()
-    for model, prompts in [(tiny_llama(9), [[2, 3], [4]]), (tiny_t5(7), [[5, 6]])]:
-        arguments, seeds = padded_batch(model, prompts) | {"max_new_tokens": 5}, [*range(len(prompts))]
-
-        def search(request, seeds=seeds):
-            return traced_search(engine.prefill(request, 4), root_keys(seeds, len(seeds)), 4)
-
-        with checks.preferring(decoder):
-            assert drawn(with_request(model, search, arguments)) == drawn(
-                sample(model, **arguments, k=4, seed=seeds)
-            )
+@pytest.mark.parametrize("build", [tiny_llama, tiny_t5])
+def test_an_engine_can_be_searched_again(decoder, build):
+    model = build(9)
+    inputs, keys = padded_batch(model, [[2, 3], [4] * 70]), root_keys([0, 1], 2)
+    with checks.preferring(decoder):
+        twice = checks.on_engine(
+            model, inputs, lambda engine: [stochastic_beam(engine, keys, 4) for _ in "12"]
+        )
+    assert [*map(drawn, twice)] == [drawn(sample(model, **inputs, k=4, seed=[0, 1], max_new_tokens=6))] * 2
 
 
 @pytest.mark.parametrize("decoder", ["pool", "masked", "rows"])
@@ -142,8 +139,8 @@ def test_the_cache_is_freed_when_the_call_returns(decoder):
                 model,
                 padded_batch(model, [[2, 3]]),
                 lambda engine: [
-                    weakref.ref(engine.decoder),
-                    weakref.ref(*engine.decoder.prefill.caches.values()),
+                    weakref.ref(runner := engine.runner.runner),
+                    weakref.ref(*getattr(runner, "_step", runner).prefill.caches.values()),
                 ],
             )
         assert [each() for each in held] == [None, None]

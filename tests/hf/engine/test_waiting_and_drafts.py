@@ -27,9 +27,8 @@ from sbs_decode import extend, sample
 from sbs_decode.errors import UndefinedDistributionError
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine import pool_cache
-from sbs_decode.hf.engine.drafts import Drafts, extended
-from sbs_decode.hf.engine.tree import TreeDecoder
-from sbs_decode.strategies.stochastic_beam import traced_search
+from sbs_decode.hf.engine.tree import TreeRunner
+from sbs_decode.strategies.stochastic_beam import stochastic_beam
 
 PROMPTS = [[2, 3, 4], [5], [6, 7]]
 FIELDS = ("log_probs", "gumbels", "threshold", "log_unsampled_mass", "token_log_probs", "token_entropies")
@@ -38,10 +37,15 @@ FIELDS = ("log_probs", "gumbels", "threshold", "log_unsampled_mass", "token_log_
 @pytest.fixture
 def passes(monkeypatch):
     """For each pass, how far its rows are behind the deepest."""
-    shortfalls, expand = [], TreeDecoder.expand
-    monkeypatch.setattr(TreeDecoder, "expand", lambda *args: shortfalls.append(args[-1]) or expand(*args))
+    offsets, run = [], TreeRunner._run
+
+    def noted(runner, trie, prefixes, live):
+        offsets.append(trie.lengths[prefixes].max() - trie.lengths[prefixes])
+        return run(runner, trie, prefixes, live)
+
+    monkeypatch.setattr(TreeRunner, "_run", noted)
     with staggering():
-        yield shortfalls
+        yield offsets
 
 
 def assert_as_in_step(model, prompts, fields=FIELDS, tolerance=1e-3, **arguments):
@@ -49,7 +53,7 @@ def assert_as_in_step(model, prompts, fields=FIELDS, tolerance=1e-3, **arguments
     arguments = padded_batch(model, prompts) | arguments
     samples, plain = (
         sample(model, **arguments),
-        sample(model, **arguments, strategy=traced_search, use_cache=False),
+        sample(model, **arguments, strategy=stochastic_beam, use_cache=False),
     )
     assert drawn(samples) == drawn(plain)
     for name in (*fields, "truncated"):
@@ -123,6 +127,9 @@ def test_a_model_that_turns_out_to_read_the_length_runs_one_depth_at_a_time(pass
         {"min_new_tokens": 4, "top_k": 6},
         {"forced_eos_token_id": 1, "forced_bos_token_id": 5},
         {"begin_suppress_tokens": [3, 4], "bad_words_ids": [[6]], "eos_token_id": [1, 7]},
+        {"repetition_penalty": 1.5, "top_p": 0.95, "min_p": 0.01},
+        {"no_repeat_ngram_size": 2, "bad_words_ids": [[3, 4]], "encoder_repetition_penalty": 1.5},
+        {"prefix_allowed_tokens_fn": lambda index, ids: [1, 2 + index, 4 + len(ids), 5 + ids[-1] % 3]},
     ],
 )
 def test_processors_act_at_each_rows_own_length(arguments, passes):
@@ -200,14 +207,3 @@ def test_children_that_tie_at_the_end_of_the_beam_keep_their_mass():
     arguments = {"k": 5, "seed": 0, "max_new_tokens": 2, "sequence_bias": bias}
     samples = sample(tiny_llama(12), torch.tensor([[2]]), **arguments)
     assert samples.log_unsampled_mass.item() == pytest.approx(-1e30)
-
-
-def test_drafts_follow_the_longest_known_context_and_stop_before_eos():
-    drafts, context = Drafts(2), 0
-    for token, log_prob in [(5, 0.0), (6, 0.0), (7, 0.0), (9, -3.0), (6, 0.0), (8, 0.0), (1, 0.0)]:
-        drafts.learn(torch.tensor([[context]]), torch.tensor([[token]]), torch.tensor([[log_prob]]))
-        context = extended(context, token)
-    assert drafts.guess(0, 5, 9, [1]) == [6, 7]
-    assert drafts.guess(0, extended(4, 6), 9, [1]) == [8]
-    assert drafts.guess(0, 5, 1, [1]) == [6]
-    assert drafts.guess(1, 5, 9, [1]) == []

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -20,12 +21,14 @@ from toys import (
 )
 
 from sbs_decode import stochastic_beam_search
+from sbs_decode.core import expansion
+from sbs_decode.core.distinct import Selection
 from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import SequenceModelEngine
+from sbs_decode.core.sequence_model import engine_of
+from sbs_decode.core.tree import Tree
 from sbs_decode.errors import InputError, SearchBudgetError, UndefinedDistributionError
-from sbs_decode.strategies import best_first
-from sbs_decode.strategies.best_first import conditional_search
-from sbs_decode.strategies.distinct import Selection
+from sbs_decode.strategies.distinct import tally_for
+from sbs_decode.strategies.stochastic_beam import draw_keys
 
 LOGITS, LENGTH = random_logits(4, seed=3, scale=0.8), 4
 
@@ -68,11 +71,9 @@ def zeros(tokens):
 
 
 def condition(k, repeats=1, seed=0, model=None, rules=None, budget=None, **options):
-    engine = SequenceModelEngine(model or markov_model(LOGITS, LENGTH))
-    keys, selection = root_keys(seed, 1, repeats), Selection(**options)
-    return conditional_search(
-        engine, keys, rules or Rules(), lambda _, tokens: spell(tokens), selection, [k] * repeats, budget
-    ).by_key()
+    engine = replace(engine_of(model or markov_model(LOGITS, LENGTH)), constraint=rules or Rules())
+    tally = tally_for(Selection(**options), lambda _, tokens: spell(tokens), [k] * repeats, repeats, True)
+    return draw_keys(Tree(engine, root_keys(seed, 1, repeats)), tally, budget).by_key()
 
 
 @pytest.mark.slow
@@ -108,7 +109,7 @@ def test_the_draws_are_the_valid_ones_of_an_unconstrained_search(seed, vocab_siz
     free = stochastic_beam_search(model, vocab_size**3, seed)
     places = [place for place, tokens in enumerate(drawn(free)[0]) if is_valid(tokens)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(best_first, "_LISTED_CHILDREN", 1 + seed % 4)
+        patch.setattr(expansion, "_FEW_CHILDREN", seed % 4)
         samples = condition(k, seed=seed, model=model)
     expected = free.take(torch.tensor([(places + [-1] * k)[:k]]))
     for name in ("tokens", "token_log_probs", "token_entropies", "log_probs", "gumbels", "truncated"):
@@ -118,7 +119,7 @@ def test_the_draws_are_the_valid_ones_of_an_unconstrained_search(seed, vocab_siz
     assert samples.draws.log_unsampled_mass >= free.log_probs[0, places[k:]].logsumexp(0) - 1e-9
 
 
-def test_rounds_that_end_early_hand_over_only_final_sequences():
+def test_only_final_sequences_are_counted():
     model = markov_model(random_logits(6), 4)
     free = drawn(stochastic_beam_search(model, 200, seed=0, repeats=40))
     draws = condition(3, 40, model=model, distinct_by=lambda text: text.count("a"), max_draws=25).draws
@@ -138,7 +139,7 @@ def test_the_whole_support_gives_exact_probabilities():
 
 
 def test_the_search_for_a_key_that_does_not_exist_ends_early_with_little_bias():
-    samples = condition(2, 100, distinct_by=lambda text: text.count("a") > 1)
+    samples = condition(2, 1000, distinct_by=lambda text: text.count("a") > 1)
     truth = sum(math.exp(log_prob) * (zeros(tokens) > 1) for tokens, log_prob in DISTRIBUTION.items()) / TOTAL
     assert samples.draws.valid.sum(1).max() < len(DISTRIBUTION)
     assert (samples.acceptance.value.mean() / TOTAL - 1).abs() < 0.002

@@ -1,0 +1,69 @@
+"""A request's processors and stopping criteria, for prefixes of any lengths."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import EosTokenCriteria, MaxLengthCriteria, TemperatureLogitsWarper
+
+from sbs_decode.core.prefixes import Trie
+from sbs_decode.core.table import Array
+from sbs_decode.hf.generate.callbacks import adapt
+from sbs_decode.hf.generate.request import Request
+from sbs_decode.hf.generate.rows import Rows
+from sbs_decode.hf.generate.stock_processors import reads_no_tokens
+from sbs_decode.hf.generate.user_callbacks import UserCallback
+
+
+class RequestRules:
+    """The search applies the temperature, EOS and the length limit itself, without reading whole rows."""
+
+    def __init__(self, request: Request, k: int) -> None:
+        self._request, self.processors, self.temperature = request, list(request.processors), 1.0
+        if self.processors and type(self.processors[-1]) is TemperatureLogitsWarper:
+            self.temperature = self.processors.pop().temperature
+        at_eos = [each for each in request.criteria if type(each) is EosTokenCriteria]
+        self.eos_tokens = [token for each in at_eos for token in each.eos_token_id.flatten().tolist()]
+        criteria = [
+            each for each in request.criteria if type(each) not in (EosTokenCriteria, MaxLengthCriteria)
+        ]
+        self.reads_tokens = bool(criteria) or not all(map(reads_no_tokens, self.processors))
+        self._processors, self._criteria = (
+            [adapt(each, request, k) for each in callbacks] for callbacks in (self.processors, criteria)
+        )
+        self.user_callbacks = [
+            each for each in (*self._processors, *self._criteria) if isinstance(each, UserCallback)
+        ]
+
+    def scores(self, trie: Trie, prefixes: Array, logits: Tensor) -> Tensor:
+        if self._processors:
+            rows, logits = Rows(self._request, trie, prefixes), logits.to(self._request.prompts.device)
+            for process in self._processors:
+                logits = process(rows, logits)
+        return logits
+
+    def finished(self, trie: Trie, prefixes: Array) -> Array:
+        verdicts = (trie.tokens[prefixes, None] == self.eos_tokens).any(1)
+        if self._criteria:
+            distinct, places = np.unique(prefixes, return_inverse=True)
+            rows = Rows(self._request, trie, distinct)
+            verdicts |= (
+                torch.stack([stops(rows, None) for stops in self._criteria]).any(0).cpu().numpy()[places]
+            )
+        return verdicts
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """Refuse at the end a user's callback that kept state, which may also be what a search failed on."""
+        try:
+            yield
+        except Exception:
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        for callback in self.user_callbacks:
+            callback.check()
