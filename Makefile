@@ -46,6 +46,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # The PATH lets mkdocstrings find ruff, with which it formats signatures.
 docs: $(VENV)/installed-dev

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from sbs_decode.core.prefixes import Prefixes as Prefixes
-    from sbs_decode.core.sequence_model import SequenceModel as SequenceModel
     from sbs_decode.dispatch import extend as extend
     from sbs_decode.dispatch import sample as sample
     from sbs_decode.estimators.intervals import Estimate as Estimate
@@ -20,6 +18,8 @@ if TYPE_CHECKING:
     from sbs_decode.hf.processor import StochasticBeamLogitsProcessor as StochasticBeamLogitsProcessor
     from sbs_decode.hf.scoring import rescore as rescore
     from sbs_decode.samples import Samples as Samples
+    from sbs_decode.search.prefixes import Prefixes as Prefixes
+    from sbs_decode.search.sequence_model import SequenceModel as SequenceModel
     from sbs_decode.strategies.stochastic_beam import stochastic_beam_search as stochastic_beam_search
     from sbs_decode.vllm.engine import VLLM as VLLM
 
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 _MODULES = {
     "Estimate": "estimators.intervals",
     "Grammar": "grammars.grammar",
-    "Prefixes": "core.prefixes",
+    "Prefixes": "search.prefixes",
     "Samples": "samples",
-    "SequenceModel": "core.sequence_model",
+    "SequenceModel": "search.sequence_model",
     "StatefulLogitsProcessor": "hf.generate.stateful",
     "StochasticBeamLogitsProcessor": "hf.processor",
     "VLLM": "vllm.engine",

@@ -12,10 +12,10 @@ import torch
 from measuring import SMOLLM, T5, measure, print_table, seconds
 
 import sbs_decode
-from sbs_decode.core.beam import select
-from sbs_decode.core.gumbel import Nodes, condition_on_maximum
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.vocabulary import Blocks, NextTokens
+from sbs_decode.search.beam import select
+from sbs_decode.search.gumbel import Nodes, condition_on_maximum
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.vocabulary import Blocks, NextTokens
 
 
 def random_model(batch_size, vocab_size, length, device):

@@ -9,9 +9,9 @@ import torch
 
 from sbs_decode.estimators.metrics import expected_score
 from sbs_decode.estimators.weights import Method
+from sbs_decode.jobs.files import read_aligned
+from sbs_decode.jobs.model import Prompt, TextModel
 from sbs_decode.strategies import STRATEGIES
-from sbs_decode.text.files import read_aligned
-from sbs_decode.text.model import Prompt, TextModel
 
 MODEL, PREFIX = "google-t5/t5-small", "translate English to French: "
 SENTENCE = "The council said that the new bridge would open late next spring."

@@ -9,8 +9,8 @@ import torch
 from measuring import print_table, seconds
 
 from sbs_decode import Grammar, sample
-from sbs_decode.text.files import read_lines
-from sbs_decode.text.model import TextModel, batches
+from sbs_decode.jobs.files import read_lines
+from sbs_decode.jobs.model import TextModel, batches
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOLIDAY = "Last summer we went on holiday to"

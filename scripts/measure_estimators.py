@@ -11,7 +11,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import sbs_decode
 from sbs_decode.estimators.metrics import SCORE_RANGE, sentence_scores
-from sbs_decode.text.files import read_aligned
+from sbs_decode.jobs.files import read_aligned
 
 MODEL = "google-t5/t5-small"
 WORDS = range(10, 19)

@@ -16,12 +16,12 @@ from measuring import T5, print_table
 from sacrebleu import BLEU, CHRF
 
 from sbs_decode import Samples, minimum_bayes_risk
-from sbs_decode.estimators.metrics import composed
 from sbs_decode.estimators.pairwise import pairwise_chrf
 from sbs_decode.experiments.data import spread
+from sbs_decode.jobs.files import read_aligned
+from sbs_decode.jobs.model import Prompt, TextModel, batches
 from sbs_decode.strategies.baselines import likeliest_prefixes
-from sbs_decode.text.files import read_aligned
-from sbs_decode.text.model import Prompt, TextModel, batches
+from sbs_decode.text.strings import composed
 
 SIZES, TEMPERATURE, RESAMPLES = (8, 32), 0.5, 1000
 

@@ -21,9 +21,9 @@ from measuring import print_table
 from sbs_decode import Estimate, expected_score
 from sbs_decode.estimators.intervals import Distances, Range
 from sbs_decode.experiments.estimation.summary import SMALLEST_ERROR
+from sbs_decode.jobs.files import read_aligned
+from sbs_decode.jobs.model import Prompt, TextModel
 from sbs_decode.samples import Samples
-from sbs_decode.text.files import read_aligned
-from sbs_decode.text.model import Prompt, TextModel
 
 MODEL = "google-t5/t5-small"
 LANGUAGES = {"fr": "French", "de": "German"}

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from toys import drawn
 
 from sbs_decode import extend, rescore, sample
-from sbs_decode.core.frontier import Frontier
-from sbs_decode.core.prefixes import Trie
 from sbs_decode.hf.engine import plan as engines
 from sbs_decode.hf.engine.buffers import Buffers
 from sbs_decode.hf.engine.masked_cache import MaskedCache
+from sbs_decode.search.frontier import Frontier
+from sbs_decode.search.prefixes import Trie
 from sbs_decode.strategies.stochastic_beam import stochastic_beam
 
 TOLERANCE = 1e-3

@@ -8,8 +8,8 @@ from toy_samples import expectation
 from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Samples
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import engine_of
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.sequence_model import engine_of
 from sbs_decode.strategies.stochastic_beam import stochastic_beam
 from sbs_decode.strategies.watching import watching
 

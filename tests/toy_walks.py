@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from toys import EOS, markov_model
 
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.sequence_model import engine_of
-from sbs_decode.core.vocabulary import NextTokens
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.sequence_model import engine_of
+from sbs_decode.search.vocabulary import NextTokens
 
 WALKS = ("beam, then sweeps", "sweeps", "any depths", "waiting and drafts", "at random")
 

@@ -17,7 +17,7 @@ from sbs_decode.errors import InputError
 from sbs_decode.estimators.comparison import difference_interval, paired_bootstrap
 from sbs_decode.estimators.intervals import Range
 from sbs_decode.jobs import journal
-from sbs_decode.text.files import file_name, read_lines
+from sbs_decode.jobs.files import file_name, read_lines
 
 _OF_EACH_RUN = ("model", "settings", "truncated_mass")
 

@@ -10,11 +10,11 @@ from sbs_decode.cli.records import METRICS, Record
 from sbs_decode.cli.tables import ESTIMATES_HEADER, estimates_row
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import expected_score, sentence_scores
+from sbs_decode.jobs.files import file_name, read_aligned
 from sbs_decode.jobs.identity import digest
+from sbs_decode.jobs.inputs import parse_inputs
+from sbs_decode.jobs.parallel import choose_tokenizer, references_by_line
 from sbs_decode.samples import Samples
-from sbs_decode.text.files import file_name, read_aligned
-from sbs_decode.text.inputs import parse_inputs
-from sbs_decode.text.parallel import choose_tokenizer, references_by_line
 
 _MASSES = ("covered_mass", "truncated_mass")
 

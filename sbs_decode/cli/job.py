@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.records import Record
+from sbs_decode.jobs.inputs import Input
+from sbs_decode.jobs.model import TextModel
 from sbs_decode.samples import Samples
-from sbs_decode.text.inputs import Input
-from sbs_decode.text.model import TextModel
 
 
 class Job(ABC):

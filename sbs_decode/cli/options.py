@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sbs_decode.errors import InputError
-from sbs_decode.text.files import STDIN
-from sbs_decode.text.inputs import is_valid_text
+from sbs_decode.jobs.files import STDIN
+from sbs_decode.text.strings import is_valid_text
 
 MAX_K = 10_000
 

@@ -18,7 +18,7 @@ from sbs_decode.cli.signals import uninterrupted
 from sbs_decode.errors import InputError
 from sbs_decode.jobs import journal
 from sbs_decode.jobs.identity import differences
-from sbs_decode.text.files import naming_file
+from sbs_decode.writing import naming_file, replace_file
 
 JSON_LINES = Format(journal.dump)
 
@@ -134,10 +134,10 @@ class _File(Output):
         self.add([*filter(None, [*self._missing.values(), None if self._has_summary else summary])])
         offsets = {record.get("line", _LAST): offset for offset, record in self._read()}
         if list(offsets) != (lines := sorted(offsets)):
-            journal.replace(self._records_path, self._lines_at([offsets[line] for line in lines]))
+            replace_file(self._records_path, self._lines_at([offsets[line] for line in lines]))
         if self._format is not JSON_LINES:
             self._check_text()
-            journal.replace(self._path, self._text())
+            replace_file(self._path, self._text())
 
     def _read(self) -> Iterator[tuple[int, Record]]:
         try:

@@ -17,15 +17,15 @@ from sbs_decode.cli.signals import uninterrupted
 from sbs_decode.errors import InputError
 from sbs_decode.jobs.identity import digest, versions
 from sbs_decode.jobs.journal import FORMAT_VERSION
+from sbs_decode.jobs.loading import model_revision
 from sbs_decode.jobs.memory import Halving, free_memory, inputs_that_fit
+from sbs_decode.jobs.model import TextModel, batches
 from sbs_decode.jobs.processes import Processes, joined_processes
 from sbs_decode.jobs.progress import progress_bar
+from sbs_decode.jobs.served import ServedModel
+from sbs_decode.jobs.settings import MINIMA
 from sbs_decode.samples import Samples
-from sbs_decode.text.loading import model_revision
-from sbs_decode.text.model import TextModel, batches
 from sbs_decode.text.prompts import Prompt
-from sbs_decode.text.served import ServedModel
-from sbs_decode.text.settings import MINIMA
 
 
 def run(args: Namespace, read_job: Callable[[Namespace], Job]) -> None:

@@ -14,10 +14,10 @@ from sbs_decode.cli.records import Record, finite
 from sbs_decode.cli.tables import samples_table
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.mbr import minimum_bayes_risk
+from sbs_decode.jobs.files import STDIN, read_lines
+from sbs_decode.jobs.inputs import Input, parse_inputs
+from sbs_decode.jobs.model import TextModel
 from sbs_decode.samples import Samples
-from sbs_decode.text.files import STDIN, read_lines
-from sbs_decode.text.inputs import Input, parse_inputs
-from sbs_decode.text.model import TextModel
 
 _ROW_FIELDS = ("text", "log_prob", "log_mass", "weight", "truncated", "gumbel", "tokens")
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.devices import float64_device
 from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.search.devices import float64_device
 
 from .numerics import TINY
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,6 +18,7 @@ from sbs_decode.estimators.keyed import weigh
 from sbs_decode.estimators.score_controls import Scores, follows_references, score_corrections
 from sbs_decode.estimators.weights import Method, Weighting
 from sbs_decode.extras import import_extra
+from sbs_decode.text.strings import composed
 
 SCORE_RANGE = (0.0, 100.0)
 # sacrebleu's class for each metric, and the options that its own sentence-level functions set.
@@ -175,13 +175,6 @@ def expected_score(
         shift, luck = score_corrections(weighting, groups, scores._replace(values=values.cpu()))
         estimate = weighting.corrected(estimate, shift, values - luck)
     return ExpectedScore(**vars(estimate), signature=scores.signature, has_control_variate=is_controlled)
-
-
-def composed(text: str) -> str:
-    """The text in NFC. Metrics compare code points, so an accent apart from its letter would never match."""
-    if not isinstance(text, str):
-        raise InputTypeError(f"texts and references must be strings, got {text!r}")
-    return unicodedata.normalize("NFC", text)
 
 
 def reference_groups(references: References, count: int) -> list[tuple[str, ...]]:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sbs_decode.estimators.metrics import composed
 from sbs_decode.extras import import_extra
+from sbs_decode.text.strings import composed
 
 _ORDERS, _BLEU_ORDERS = range(1, 7), range(1, 5)
 _BETA = 2

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.checks import as_python
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.estimators.arguments import Sample, log_mass_left
 from sbs_decode.estimators.intervals import Range
 from sbs_decode.estimators.keyed import is_conditional, sum_by_key, weigh
 from sbs_decode.estimators.weights import Method
+from sbs_decode.search.checks import as_python
 
 Groups = dict[Hashable, float]
 

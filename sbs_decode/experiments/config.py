@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from sbs_decode.core.checks import MAX_K
 from sbs_decode.errors import InputError
+from sbs_decode.search.checks import MAX_K
 from sbs_decode.strategies import find_strategy
 
 Item = TypeVar("Item")

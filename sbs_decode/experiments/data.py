@@ -7,10 +7,10 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.metrics import composed
 from sbs_decode.experiments.config import Data
-from sbs_decode.text.files import read_aligned
-from sbs_decode.text.parallel import references_by_line
+from sbs_decode.jobs.files import read_aligned
+from sbs_decode.jobs.parallel import references_by_line
+from sbs_decode.text.strings import composed
 
 
 class Sentence(NamedTuple):

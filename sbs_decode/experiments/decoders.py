@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sbs_decode.core.beam import beam_search, select
-from sbs_decode.core.engine import Engine
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.step import Policy, Step
-from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import InputError
 from sbs_decode.samples import Samples
+from sbs_decode.search.beam import beam_search, select
+from sbs_decode.search.engine import Engine
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.step import Policy, Step
+from sbs_decode.search.vocabulary import NextTokens
 from sbs_decode.strategies.baselines import hamming_groups, independent_draws, likeliest_prefixes
 
 

@@ -14,13 +14,13 @@ from sbs_decode.experiments.experiment import Experiment, Task
 from sbs_decode.experiments.store import Record, Store
 from sbs_decode.experiments.translator import Translator
 from sbs_decode.jobs.identity import digest, versions
+from sbs_decode.jobs.loading import model_revision
 from sbs_decode.jobs.memory import free_memory
+from sbs_decode.jobs.model import TextModel
+from sbs_decode.jobs.parallel import choose_tokenizer
 from sbs_decode.jobs.processes import joined_processes
 from sbs_decode.jobs.progress import progress_bar
-from sbs_decode.text.files import naming_file
-from sbs_decode.text.loading import model_revision
-from sbs_decode.text.model import TextModel
-from sbs_decode.text.parallel import choose_tokenizer
+from sbs_decode.writing import naming_file
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "accelerate", "sacrebleu")
 

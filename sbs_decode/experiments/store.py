@@ -8,6 +8,7 @@ from typing import Any
 from sbs_decode.errors import InputError
 from sbs_decode.jobs import journal
 from sbs_decode.jobs.identity import differences
+from sbs_decode.writing import replace_file
 
 _DECODING_VERSION = 2  # of the rules for special tokens and length limits
 
@@ -56,7 +57,7 @@ class Store:
             environments.append(environment)
         journal.end_last_line(self.results_path)
         record = record | {"decoding_version": _DECODING_VERSION, "environments": environments}
-        journal.replace(self.record_path, [journal.dump(record, indent=2).encode()])
+        replace_file(self.record_path, [journal.dump(record, indent=2).encode()])
 
     def append(self, results: Iterable[Result]) -> None:
         journal.append(self.results_path, (journal.dump(result, separators=(",", ":")) for result in results))

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from sbs_decode.core.engine import Engine, Rules
-from sbs_decode.core.prefixes import Trie
-from sbs_decode.core.table import Array
 from sbs_decode.experiments.data import Sentence
 from sbs_decode.hf.sampling import sample
+from sbs_decode.jobs.model import Prompt, TextModel, naming_lines
 from sbs_decode.samples import Samples
+from sbs_decode.search.engine import Engine, Rules
+from sbs_decode.search.prefixes import Trie
+from sbs_decode.search.table import Array
 from sbs_decode.strategies import Strategy
-from sbs_decode.text.model import Prompt, TextModel, naming_lines
 
 
 @dataclass

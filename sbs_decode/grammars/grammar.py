@@ -10,7 +10,7 @@ from typing import Any
 
 from sbs_decode.errors import GrammarError, InputTypeError
 from sbs_decode.extras import import_extra
-from sbs_decode.text.inputs import is_valid_text
+from sbs_decode.text.strings import is_valid_text
 
 # By default llguidance allows one tokenisation of a fixed string, which would leave out part of its mass.
 _ALL_TOKENISATIONS = '\n%llguidance {"no_forcing": true}\n'

@@ -11,9 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PrefixConstrainedLogitsProcessor
 
-from sbs_decode.core.checks import check_count
-from sbs_decode.core.distinct import Text
-from sbs_decode.core.engine import Constraint
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.grammars.matching import GrammarConstraint
@@ -22,6 +19,9 @@ from sbs_decode.hf.generate.callbacks import allowed_mask
 from sbs_decode.hf.generate.request import Request, token_ids
 from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
 from sbs_decode.samples import Samples
+from sbs_decode.search.checks import check_count
+from sbs_decode.search.distinct import Text
+from sbs_decode.search.engine import Constraint
 from sbs_decode.text.decoding import TextDecoder
 
 

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.checks import counts_per_input
-from sbs_decode.core.distinct import recorded_selection
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.estimators.weights import refuse_own_weights
 from sbs_decode.hf.constraining import Restriction
@@ -18,6 +16,8 @@ from sbs_decode.hf.recorded import check_input_count, logit_rounding, recorded_a
 from sbs_decode.hf.sampling import run
 from sbs_decode.hf.selecting import check_selection, rounding_of, selected_search
 from sbs_decode.samples import Samples
+from sbs_decode.search.checks import counts_per_input
+from sbs_decode.search.distinct import recorded_selection
 from sbs_decode.strategies.stochastic_beam import widths_after
 
 _LIMITS = {"max_draws": None, "max_expansions": None}

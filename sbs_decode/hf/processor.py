@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor
 
-from sbs_decode.core.beam import select
-from sbs_decode.core.checks import check_count, check_temperature
-from sbs_decode.core.devices import float64_device
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.step import Step
-from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import InputError, UndefinedDistributionError, UnsupportedError
 from sbs_decode.hf import compat
 from sbs_decode.hf.digests import input_digests
+from sbs_decode.search.beam import select
+from sbs_decode.search.checks import check_count, check_temperature
+from sbs_decode.search.devices import float64_device
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.noise import Seed, root_keys
+from sbs_decode.search.step import Step
+from sbs_decode.search.vocabulary import NextTokens
 
 _IGNORED_BY_BEAM_SEARCH = (
     "temperature",

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from sbs_decode.container.batching import check_one_limit
-from sbs_decode.core.noise import resolve_seed
 from sbs_decode.errors import InputError
 from sbs_decode.hf.generate.arguments import call_arguments
 from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, compute_dtype, passed
 from sbs_decode.samples import Samples
+from sbs_decode.samples.batching import check_one_limit
+from sbs_decode.search.noise import resolve_seed
 
 _TF32_ROUNDING = 2**-10
 _CHOOSE_ROWS = ("distinct_by", "accept", "max_draws", "grammar", "max_expansions")

@@ -7,9 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.checks import check_count, check_k
-from sbs_decode.core.distinct import Accept, DistinctBy, Selection
-from sbs_decode.core.noise import Seed, resolve_seed, root_keys
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import References
 from sbs_decode.grammars.grammar import Grammar
@@ -25,6 +22,9 @@ from sbs_decode.hf.generate.settings import passed, passed_or_default
 from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
+from sbs_decode.search.checks import check_count, check_k
+from sbs_decode.search.distinct import Accept, DistinctBy, Selection
+from sbs_decode.search.noise import Seed, resolve_seed, root_keys
 from sbs_decode.strategies import Strategy, find_strategy
 from sbs_decode.strategies.watching import watching
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbs_decode.core.prefixes import Trie
 from sbs_decode.errors import InputError, UnsupportedError
 from sbs_decode.estimators.arguments import note_uncovered
 from sbs_decode.hf.constraining import Restriction
@@ -29,6 +28,7 @@ from sbs_decode.hf.recorded import check_input_count, logit_rounding, recorded_a
 from sbs_decode.hf.sampling import origin
 from sbs_decode.hf.support import uncovered
 from sbs_decode.samples import Samples
+from sbs_decode.search.prefixes import Trie
 
 
 def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **generate_kwargs: Any) -> Tensor:

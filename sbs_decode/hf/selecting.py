@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.distinct import Selection
-from sbs_decode.core.engine import Engine
-from sbs_decode.core.tree import Tree
-from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.errors import InputError
 from sbs_decode.hf.constraining import Restriction, texts
 from sbs_decode.hf.engine.plan import planned
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.recorded import logit_rounding
 from sbs_decode.samples import Samples
+from sbs_decode.search.distinct import Selection
+from sbs_decode.search.engine import Engine
+from sbs_decode.search.tree import Tree
+from sbs_decode.search.vocabulary import NextTokens
 from sbs_decode.strategies.distinct import tally_for
 from sbs_decode.strategies.stochastic_beam import draw_keys, draw_rows, first_tree
 

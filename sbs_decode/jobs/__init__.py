@@ -1,1 +1,1 @@
-"""What a long run over a file needs: several processes, batches that fit, and results that survive."""
+"""What a run over a file needs: its inputs and model, several processes, and results that survive."""

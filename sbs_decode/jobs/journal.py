@@ -4,8 +4,6 @@ Within a format version fields may be added, and none is removed, renamed or giv
 """
 
 import json
-import os
-import shutil
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sbs_decode.errors import InputError
-from sbs_decode.text.files import naming_file
+from sbs_decode.writing import naming_file, write
 
 FORMAT_VERSION = 1
 
@@ -78,20 +76,7 @@ def end_last_line(path: Path) -> None:
 
 def append(path: Path, lines: Iterable[str]) -> None:
     with naming_file(path):
-        _write(path, "ab", map(str.encode, lines))
-
-
-def replace(path: Path, chunks: Iterable[bytes]) -> None:
-    """Write a file so that it has either its old content or all of the new."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with naming_file(path):
-            _write(draft, "wb", chunks)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        write(path, "ab", map(str.encode, lines))
 
 
 @contextmanager
@@ -115,13 +100,6 @@ def _is_cut(line: bytes) -> bool:
     except ValueError:
         return line.isascii()
     return False
-
-
-def _write(path: Path, mode: str, chunks: Iterable[bytes]) -> None:
-    with path.open(mode) as file:
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _foreign(origin: str) -> InputError:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from sbs_decode.core.engine import Engine
 from sbs_decode.errors import InputError
 from sbs_decode.samples import Samples
+from sbs_decode.search.engine import Engine
 from sbs_decode.strategies.design_beams import conditional_poisson_beam_search, systematic_beam_search
 from sbs_decode.strategies.stochastic_beam import stochastic_beam as _stochastic_beam
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import select
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.step import Policy, Step
-from sbs_decode.core.vocabulary import NextTokens
+from sbs_decode.search.beam import select
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.step import Policy, Step
+from sbs_decode.search.vocabulary import NextTokens
 
 
 def likeliest_prefixes(beam: Nodes, next_tokens: NextTokens, k: int | None = None) -> Step:

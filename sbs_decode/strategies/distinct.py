@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from sbs_decode.core.distinct import Selection, Tally, Text
-from sbs_decode.core.frontier import Frontier
 from sbs_decode.samples import Samples
+from sbs_decode.search.distinct import Selection, Tally, Text
+from sbs_decode.search.frontier import Frontier
 
 
 def tally_for(

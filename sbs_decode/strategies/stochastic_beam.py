@@ -7,16 +7,16 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from sbs_decode.core.beam import beam_search
-from sbs_decode.core.checks import check_count, check_k
-from sbs_decode.core.distinct import Tally
-from sbs_decode.core.engine import Engine
-from sbs_decode.core.frontier import Frontier
-from sbs_decode.core.noise import Seed, root_keys
-from sbs_decode.core.sequence_model import SequenceModel, engine_of
-from sbs_decode.core.tree import Tree
 from sbs_decode.errors import UndefinedDistributionError
 from sbs_decode.samples import Samples
+from sbs_decode.search.beam import beam_search
+from sbs_decode.search.checks import check_count, check_k
+from sbs_decode.search.distinct import Tally
+from sbs_decode.search.engine import Engine
+from sbs_decode.search.frontier import Frontier
+from sbs_decode.search.noise import Seed, root_keys
+from sbs_decode.search.sequence_model import SequenceModel, engine_of
+from sbs_decode.search.tree import Tree
 from sbs_decode.strategies.distinct import count_keys
 
 _BASE_BUDGET, _BUDGET_PER_KEY = 2000, 100

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from sbs_decode.core.engine import Engine
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import References, reference_groups
 from sbs_decode.samples import Samples
+from sbs_decode.search.engine import Engine
 from sbs_decode.strategies import Strategy
 from sbs_decode.text.references import ReferenceTokens
 

@@ -1,1 +1,1 @@
-"""Lines of text in and out: files, tokenizers and the loading of text models."""
+"""Between text and tokens: prompts, language tags, references and decoding."""

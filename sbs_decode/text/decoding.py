@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from sbs_decode.core.checks import as_python
+from sbs_decode.search.checks import as_python
 from sbs_decode.text.languages import language_tags
 
 _DROPPED = [f"{role}_token_id" for role in ("bos", "eos", "pad", "unk", "decoder_start", "forced_bos")]

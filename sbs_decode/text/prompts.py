@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.metrics import composed
-from sbs_decode.text.inputs import Content
 from sbs_decode.text.languages import Languages, with_marian_tag
 from sbs_decode.text.literal import LiteralTokenizer
+from sbs_decode.text.strings import composed
+
+Content = str | list[dict[str, Any]]
+"""One input: a text, or chat messages."""
 
 MAX_CHARACTERS = 1_000_000
 

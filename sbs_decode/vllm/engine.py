@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from sbs_decode.core.checks import check_count
 from sbs_decode.errors import InputError, InputTypeError, UnsupportedError
+from sbs_decode.search.checks import check_count
 from sbs_decode.strategies.rounds.batch import DEFAULT_CONCURRENCY
 from sbs_decode.vllm.backend import check_log_prob_mode
 from sbs_decode.vllm.in_process import InProcess

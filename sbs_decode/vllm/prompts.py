@@ -4,8 +4,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from sbs_decode.core.checks import as_python
 from sbs_decode.errors import InputError, InputTypeError, PositionLimitError
+from sbs_decode.search.checks import as_python
 from sbs_decode.text.languages import Languages
 from sbs_decode.text.prompts import Prompter
 from sbs_decode.vllm.engine import VLLM

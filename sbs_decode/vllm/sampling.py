@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from sbs_decode.container.batching import check_one_limit
-from sbs_decode.core.checks import check_count, check_k, counts_per_input
-from sbs_decode.core.distinct import Selection, recorded_selection
-from sbs_decode.core.noise import Seed, resolve_seed, root_keys
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.hf.digests import combine, input_digests
 from sbs_decode.hf.extending import check_can_extend
 from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.samples import Samples
+from sbs_decode.samples.batching import check_one_limit
+from sbs_decode.search.checks import check_count, check_k, counts_per_input
+from sbs_decode.search.distinct import Selection, recorded_selection
+from sbs_decode.search.noise import Seed, resolve_seed, root_keys
 from sbs_decode.strategies.rounds.batch import Batch
 from sbs_decode.strategies.stochastic_beam import widths_after
 from sbs_decode.text.decoding import TextDecoder

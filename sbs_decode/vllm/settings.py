@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from sbs_decode.core.checks import as_python, check_count, check_temperature
 from sbs_decode.errors import InputError, UnsupportedSettingError
 from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, STRUCTURAL
 from sbs_decode.hf.limits import default_max_new_tokens
+from sbs_decode.search.checks import as_python, check_count, check_temperature
 from sbs_decode.vllm.engine import VLLM
 
 SUPPORTED = ("temperature", "top_k", "max_new_tokens", "eos_token_id", "pad_token_id", "stop_strings")

@@ -10,7 +10,7 @@ from toys import tiny_llama, tiny_t5
 from transformers import WhisperConfig
 
 from sbs_decode.cli import main
-from sbs_decode.text.model import TextModel
+from sbs_decode.jobs.model import TextModel
 
 
 @pytest.fixture(scope="module")

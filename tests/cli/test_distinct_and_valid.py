@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from toys import tiny_llama
 from transformers import PreTrainedTokenizerFast
 
-from sbs_decode.text.model import TextModel
+from sbs_decode.jobs.model import TextModel
 
 SHORT = ("1", "--seed", 0, "--max-new-tokens", 4)
 

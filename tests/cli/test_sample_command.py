@@ -19,7 +19,7 @@ from sbs_decode.cli import sample
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.tables import samples_table
 from sbs_decode.jobs.memory import Halving
-from sbs_decode.text.model import Prompt, TextModel, batches
+from sbs_decode.jobs.model import Prompt, TextModel, batches
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -14,6 +14,6 @@ def device(request, monkeypatch):
     import stand_in
 
     if request.param == "MPS":
-        monkeypatch.setattr("sbs_decode.core.devices.WITHOUT_FLOAT64", {stand_in.TYPE})
+        monkeypatch.setattr("sbs_decode.search.devices.WITHOUT_FLOAT64", {stand_in.TYPE})
     with stand_in.running(is_mps=request.param == "MPS"):
         yield f"{stand_in.TYPE}:0"

@@ -17,10 +17,10 @@ from toy_samples import coverage, expectation, means_of, sample_of, toy_samples,
 from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Estimate, Samples
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.estimators.conditional import ConditionalWeighting
 from sbs_decode.estimators.intervals import Range, _beta_quantile
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.sequence_model import engine_of
 from sbs_decode.strategies.design_beams import systematic_beam_search
 
 SIZES = [2, 3, 5, 10, 20]

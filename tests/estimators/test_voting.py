@@ -9,8 +9,8 @@ from toy_samples import Words, assert_unbiased, coverage, expectation, sample_of
 from toys import markov_distribution, markov_model, random_logits
 
 from sbs_decode import minimum_bayes_risk
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import engine_of
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.sequence_model import engine_of
 from sbs_decode.strategies.design_beams import systematic_beam_search
 
 LOGITS = random_logits(4)

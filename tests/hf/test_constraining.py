@@ -26,7 +26,7 @@ from toys import (
 from sbs_decode import Grammar, StatefulLogitsProcessor, extend, install, rescore, sample
 from sbs_decode.errors import ChangedModelError, InputError, InputTypeError, UnsupportedSettingError
 from sbs_decode.grammars.matching import GrammarConstraint
-from sbs_decode.text.model import TextModel
+from sbs_decode.jobs.model import TextModel
 
 PROMPTS, PATTERN = [[2, 3, 4, 3], [2, 4]], "(ab|b){1,2}a?"
 PIECES = ["", "", "a", "b", "ab"]

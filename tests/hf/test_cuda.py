@@ -3,7 +3,7 @@ import torch
 from toys import assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
 
 from sbs_decode import extend, optimize, rescore, sample
-from sbs_decode.core.noise import child_keys, root_keys, uniform
+from sbs_decode.search.noise import child_keys, root_keys, uniform
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -19,8 +19,8 @@ from toys import (
 )
 
 import sbs_decode
-from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.experiments.decoders import Decoder, decode_together
+from sbs_decode.search.sequence_model import engine_of
 
 chains = st.builds(random_logits, vocab_size=st.integers(2, 40), seed=st.integers(0, 999))
 

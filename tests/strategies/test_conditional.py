@@ -21,12 +21,12 @@ from toys import (
 )
 
 from sbs_decode import stochastic_beam_search
-from sbs_decode.core import expansion
-from sbs_decode.core.distinct import Selection
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import engine_of
-from sbs_decode.core.tree import Tree
 from sbs_decode.errors import InputError, SearchBudgetError, UndefinedDistributionError
+from sbs_decode.search import expansion
+from sbs_decode.search.distinct import Selection
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.sequence_model import engine_of
+from sbs_decode.search.tree import Tree
 from sbs_decode.strategies.distinct import tally_for
 from sbs_decode.strategies.stochastic_beam import draw_keys
 

@@ -27,9 +27,9 @@ from toys import (
 
 import sbs_decode
 from sbs_decode import SequenceModel
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.designs import ConditionalPoisson, Systematic, log_inclusion_probabilities
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.sequence_model import engine_of
 from sbs_decode.strategies import STRATEGIES
 from sbs_decode.strategies.design_beams import conditional_poisson, policy
 

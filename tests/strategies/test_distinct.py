@@ -21,11 +21,11 @@ from toys import (
 )
 
 from sbs_decode import Estimate, minimum_bayes_risk
-from sbs_decode.core.beam import beam_search
-from sbs_decode.core.distinct import Selection
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.sequence_model import engine_of
 from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.search.beam import beam_search
+from sbs_decode.search.distinct import Selection
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.sequence_model import engine_of
 from sbs_decode.strategies.distinct import tally_for
 from sbs_decode.strategies.stochastic_beam import draw_keys, stochastic_beam
 

@@ -22,8 +22,8 @@ from toys import (
 )
 
 from sbs_decode import Samples
-from sbs_decode.core.distinct import Selection
 from sbs_decode.errors import EngineError, UnfinishedError
+from sbs_decode.search.distinct import Selection
 from sbs_decode.strategies.rounds import sample_in_rounds, trie
 from sbs_decode.strategies.rounds.batch import Batch
 from sbs_decode.strategies.rounds.rows import as_samples

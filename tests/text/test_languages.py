@@ -9,8 +9,8 @@ from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES as
 
 from sbs_decode.cli import main
 from sbs_decode.errors import InputError
+from sbs_decode.jobs.model import TextModel
 from sbs_decode.text.languages import find_code
-from sbs_decode.text.model import TextModel
 
 
 @pytest.fixture(scope="module", params=TAGS)

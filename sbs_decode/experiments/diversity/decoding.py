@@ -10,7 +10,7 @@ from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
 from sbs_decode.experiments.translator import Translator, share_texts
 from sbs_decode.jobs.memory import Halving, inputs_that_fit
-from sbs_decode.text.model import Prompt, batches, line_seed
+from sbs_decode.jobs.model import Prompt, batches, line_seed
 
 _SMALLEST_BATCH = 2
 

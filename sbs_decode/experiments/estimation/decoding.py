@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sbs_decode.core.beam import beam_search
-from sbs_decode.core.engine import Engine
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import reference_groups, sentence_scores
 from sbs_decode.estimators.score_controls import score_corrections
@@ -21,11 +19,13 @@ from sbs_decode.experiments.decoders import Decoder
 from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
 from sbs_decode.experiments.translator import Translator, share_texts
+from sbs_decode.jobs.model import Prompt
+from sbs_decode.jobs.parallel import choose_tokenizer
 from sbs_decode.samples import Samples
+from sbs_decode.search.beam import beam_search
+from sbs_decode.search.engine import Engine
 from sbs_decode.strategies import Strategy, find_strategy
 from sbs_decode.strategies.watching import watching
-from sbs_decode.text.model import Prompt
-from sbs_decode.text.parallel import choose_tokenizer
 
 # It bounds the memory of one search. It also decides the seeds, so it is not a setting.
 _SEQUENCES_PER_BLOCK = 6250

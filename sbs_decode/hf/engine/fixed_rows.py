@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.step import Policy, Step
-from sbs_decode.core.vocabulary import Blocks, NextTokens, Predictions
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.masked_cache import MaskedCache
 from sbs_decode.hf.engine.tree import TreeRunner
 from sbs_decode.hf.generate.groups import FullGrid
 from sbs_decode.hf.generate.stock_processors import acts_at, precomputed, processed, reads_only_scores
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.step import Policy, Step
+from sbs_decode.search.vocabulary import Blocks, NextTokens, Predictions
 
 COMPILE_OPTIONS: dict[str, Any] = {"mode": "reduce-overhead"}
 _STEPS_PER_CHECK = 6

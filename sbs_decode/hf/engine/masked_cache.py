@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sbs_decode.core.table import Array
 from sbs_decode.hf.engine.attention import KeysAndValues, additive, attend_shared, pool_mask
 from sbs_decode.hf.engine.buffers import Buffers
 from sbs_decode.hf.engine.prefill import Prefill, Read
 from sbs_decode.hf.engine.tree_cache import TreeCache
 from sbs_decode.hf.engine.tree_layers import Queries, SourceLayer, TreeLayer, taken
 from sbs_decode.hf.generate.groups import RowGroups
+from sbs_decode.search.table import Array
 
 
 class MaskedCache(TreeCache):

@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sbs_decode.core.devices import float64_device
-from sbs_decode.core.engine import Constraint, Engine
-from sbs_decode.core.levels import LevelRunner
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.buffers import BucketedBuffers, Buffers, ReusedBuffers
 from sbs_decode.hf.engine.clone import has_dynamic_rope
@@ -28,6 +25,9 @@ from sbs_decode.hf.engine.unpadded import UnpaddedDecoders
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.generate.rules import RequestRules
 from sbs_decode.hf.limits import position_limit
+from sbs_decode.search.devices import float64_device
+from sbs_decode.search.engine import Constraint, Engine
+from sbs_decode.search.levels import LevelRunner
 
 _log = logging.getLogger("sbs_decode")
 

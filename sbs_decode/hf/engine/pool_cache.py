@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.table import Array
 from sbs_decode.hf.engine.attention import (
     MIN_SHARED_PROMPT,
     KeysAndValues,
@@ -21,6 +20,7 @@ from sbs_decode.hf.engine.prefill import Prefill, Read
 from sbs_decode.hf.engine.tree_cache import TreeCache
 from sbs_decode.hf.engine.tree_layers import Queries, RoutedLayer, SourceLayer, TreeLayer, taken
 from sbs_decode.hf.generate.groups import RowGroups
+from sbs_decode.search.table import Array
 
 # From this length on, dense products over an input's rows are faster than gathering for each.
 _MIN_DENSE_SOURCE = 128

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sbs_decode.core.engine import Runner
-from sbs_decode.core.prefixes import Trie
-from sbs_decode.core.table import Array
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.limits import hard_position_limit, past_the_limit, position_limit
 from sbs_decode.hf.quirks import quirks
+from sbs_decode.search.engine import Runner
+from sbs_decode.search.prefixes import Trie
+from sbs_decode.search.table import Array
 
 
 def position_embedding(model: Any) -> nn.Module | None:

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sbs_decode.core.prefixes import Prefixes
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.attention import placeholder
 from sbs_decode.hf.engine.prefill import Prefill, cache_parts
 from sbs_decode.hf.engine.row_cache import Reordering, attend_to_parts, reorder, row_cache
 from sbs_decode.hf.generate.caches import is_cache
+from sbs_decode.search.prefixes import Prefixes
 
 
 class RowDecoder:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbs_decode.core.prefixes import Trie
-from sbs_decode.core.table import Array, places
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.padding import rescales_positions
 from sbs_decode.hf.engine.positions import position_embedding, shortened
 from sbs_decode.hf.engine.prefill import Prefill, cache_parts
 from sbs_decode.hf.engine.rows import features_by_row
 from sbs_decode.hf.engine.tree_cache import TreeCache
+from sbs_decode.search.prefixes import Trie
+from sbs_decode.search.table import Array, places
 
 Cache = TypeVar("Cache", bound=TreeCache)
 

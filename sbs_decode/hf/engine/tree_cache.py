@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sbs_decode.core.table import Array
 from sbs_decode.hf.engine.prefill import Prefill, Read, cache_parts
 from sbs_decode.hf.engine.row_cache import with_layers
 from sbs_decode.hf.engine.tree_layers import Queries, RoutedLayer, TreeLayer
+from sbs_decode.search.table import Array
 
 
 class TreeCache(ABC):

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from sbs_decode.core.prefixes import Prefixes
 from sbs_decode.hf.engine.padding import unpadded_requests
 from sbs_decode.hf.engine.prefill import Prefill
 from sbs_decode.hf.engine.rows import RowDecoder
 from sbs_decode.hf.generate.request import Request
+from sbs_decode.search.prefixes import Prefixes
 
 
 class UnpaddedDecoders:

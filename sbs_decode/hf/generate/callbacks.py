@@ -10,8 +10,6 @@ import transformers
 from torch import Tensor
 from transformers.generation import logits_process
 
-from sbs_decode.core.prefixes import States
-from sbs_decode.core.table import Array
 from sbs_decode.hf import compat
 from sbs_decode.hf.generate import cuts
 from sbs_decode.hf.generate.request import Request
@@ -19,6 +17,8 @@ from sbs_decode.hf.generate.rows import Callback, Rows
 from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
 from sbs_decode.hf.generate.stock_processors import at_any_lengths, reads_no_tokens, widened
 from sbs_decode.hf.generate.user_callbacks import UserCallback, refusal
+from sbs_decode.search.prefixes import States
+from sbs_decode.search.table import Array
 
 # transformers' other classes whose result for a row depends on that row alone.
 _ROW_WISE = {

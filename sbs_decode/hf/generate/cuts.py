@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sbs_decode.core.devices import float64_device
+from sbs_decode.search.devices import float64_device
 
 
 def min_p(scores: Tensor, share: float) -> Tensor:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sbs_decode.core.prefixes import Trie
-from sbs_decode.core.table import Array
 from sbs_decode.hf.generate.request import Request
+from sbs_decode.search.prefixes import Trie
+from sbs_decode.search.table import Array
 
 
 class Rows:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, TemperatureLogitsWarper
 
-from sbs_decode.core.prefixes import Trie
-from sbs_decode.core.table import Array
 from sbs_decode.hf.generate.callbacks import adapt
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.generate.rows import Rows
 from sbs_decode.hf.generate.stock_processors import reads_no_tokens
 from sbs_decode.hf.generate.user_callbacks import UserCallback
+from sbs_decode.search.prefixes import Trie
+from sbs_decode.search.table import Array
 
 
 class RequestRules:

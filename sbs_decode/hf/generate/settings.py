@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from sbs_decode.core.checks import as_python, check_temperature
 from sbs_decode.errors import UnsupportedError, UnsupportedSettingError
 from sbs_decode.hf import compat
+from sbs_decode.search.checks import as_python, check_temperature
 
 # These apply only when the caller passes them. Taken from a checkpoint or from transformers' defaults,
 # they would silently change every estimate. Each stands with the value that turns it off.

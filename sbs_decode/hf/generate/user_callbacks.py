@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sbs_decode.core.table import Array
 from sbs_decode.errors import UnsupportedSettingError
 from sbs_decode.hf.generate.groups import RowGroups
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.generate.rows import Rows
 from sbs_decode.hf.generate.stock_processors import widened
+from sbs_decode.search.table import Array
 
 _MOST_EXAMPLES = 8
 

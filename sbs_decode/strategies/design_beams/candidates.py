@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.designs import log_inclusion_probabilities
 from sbs_decode.designs.numerics import FLOOR
+from sbs_decode.search.vocabulary import NextTokens
 
 _PEAK_ROUNDING = 1e-3  # a block's peak comes from a float32 sum, and its tokens from a float64 one
 

@@ -11,13 +11,13 @@ import math
 import torch
 from torch import Tensor
 
-from sbs_decode.core.engine import Engine
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.noise import child_keys, uniform
-from sbs_decode.core.step import Step
-from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.designs.poisson_binomial import ExactlyK
 from sbs_decode.samples import Samples
+from sbs_decode.search.engine import Engine
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.noise import child_keys, uniform
+from sbs_decode.search.step import Step
+from sbs_decode.search.vocabulary import NextTokens
 from sbs_decode.strategies.design_beams.candidates import Candidates, Split, Units
 from sbs_decode.strategies.design_beams.policy import DesignPolicy
 

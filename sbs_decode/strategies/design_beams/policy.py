@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sbs_decode.core.beam import beam_search
-from sbs_decode.core.engine import Engine
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.noise import child_keys
-from sbs_decode.core.step import Step
-from sbs_decode.core.vocabulary import NextTokens
 from sbs_decode.samples import Samples
+from sbs_decode.search.beam import beam_search
+from sbs_decode.search.engine import Engine
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.noise import child_keys
+from sbs_decode.search.step import Step
+from sbs_decode.search.vocabulary import NextTokens
 from sbs_decode.strategies.design_beams.candidates import Candidates, Units
 
 _BLOCKS_PER_CHUNK = 2**17  # searches are drawn a few at a time, which bounds the temporaries

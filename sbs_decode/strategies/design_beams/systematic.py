@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sbs_decode.core.engine import Engine
-from sbs_decode.core.gumbel import Nodes
-from sbs_decode.core.noise import uniform
 from sbs_decode.samples import Samples
+from sbs_decode.search.engine import Engine
+from sbs_decode.search.gumbel import Nodes
+from sbs_decode.search.noise import uniform
 from sbs_decode.strategies.design_beams.candidates import Candidates, Split, Units
 from sbs_decode.strategies.design_beams.policy import DesignPolicy
 

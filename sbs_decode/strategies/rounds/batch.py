@@ -9,11 +9,11 @@ from multiprocessing.pool import ThreadPool
 from queue import SimpleQueue
 from typing import Any
 
-from sbs_decode.core.checks import check_count, check_k
-from sbs_decode.core.distinct import Selection, Text
-from sbs_decode.core.noise import Seed, root_keys
 from sbs_decode.errors import ChangedModelError, EngineError, UnfinishedError
 from sbs_decode.samples import Samples
+from sbs_decode.search.checks import check_count, check_k
+from sbs_decode.search.distinct import Selection, Text
+from sbs_decode.search.noise import Seed, root_keys
 from sbs_decode.strategies.distinct import count_draws, tally_for
 from sbs_decode.strategies.rounds.interface import Continue, Request
 from sbs_decode.strategies.rounds.rows import as_samples

@@ -13,10 +13,10 @@ from toys import assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
 from transformers import AutoModelForSeq2SeqLM, DynamicCache
 
 from sbs_decode import sample
-from sbs_decode.core.noise import root_keys
-from sbs_decode.core.prefixes import Trie
 from sbs_decode.hf.engine import pool_cache
 from sbs_decode.hf.engine.buffers import Buffers
+from sbs_decode.search.noise import root_keys
+from sbs_decode.search.prefixes import Trie
 from sbs_decode.strategies.stochastic_beam import stochastic_beam
 
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}

@@ -1,1 +1,0 @@
-"""`Samples` as a container: selecting, joining, moving, showing and storing it."""

@@ -1,1 +1,0 @@
-"""The Gumbel tree, one selection step and the search loop. Nothing here needs more than torch."""
