@@ -1,8 +1,7 @@
 """What the estimators are given: a sample, values on its rows, their range, and a target distribution."""
 
 import math
-from collections import deque
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from sbs_decode.errors import InputError
 
 Bounds = tuple[float, float]
-Derived = TypeVar("Derived")
 UNBOUNDED = (-math.inf, math.inf)
 # How far the log of a target's total may stray from 0 by rounding, at full and at half precision.
 _ROUNDING, _HALF_ROUNDING = 1e-3, 0.1
@@ -45,6 +43,19 @@ class Sample(Protocol):
 
     @property
     def log_masses(self) -> Tensor: ...
+
+
+class OutOfReach(Tensor):
+    """What `rescore` returns for a distribution that is no valid target. Tensors made from it are too."""
+
+    reason = "`rescore` found that its settings keep tokens which the sample's rule out"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, cls) and args and isinstance(args[0], cls):
+            result.reason = args[0].reason
+        return result
 
 
 def holds_whole_support(sample: Sample) -> Tensor:
@@ -87,16 +98,12 @@ def as_values(values: Any, valid: Tensor, bounds: Bounds = UNBOUNDED, name: str 
 
 
 def as_target(target: Any, sample: Sample) -> Tensor:
-    """The rows' log-probabilities `[B, k]` under another distribution, unless it is known to be out of reach.
-
-    `rescore` notes such results on the sample, so that they are known again after `detach` or a cast.
-    """
+    """The rows' log-probabilities `[B, k]` under another distribution, unless it is out of reach."""
+    if isinstance(target, OutOfReach):
+        raise _uncovered(target.reason)
     log_probs = _per_row(target, sample.valid, "target").detach()
     if log_probs.ndim != 2:
         raise InputError(f"target must hold one log-probability per sequence, got {list(log_probs.shape)}")
-    for known, reason in vars(sample).get("_uncovered", ()):
-        if _shares_an_input(log_probs, known):
-            raise _uncovered(reason)
     log_probs = log_probs.masked_fill(~sample.valid, -math.inf)
     log_totals = log_probs.logsumexp(1)
     if not (log_totals < _HALF_ROUNDING).all():
@@ -110,26 +117,6 @@ def as_target(target: Any, sample: Sample) -> Tensor:
             f"probability of only {log_totals[index].exp():.3g}"
         )
     return log_probs - log_totals.clamp(min=0)[:, None]
-
-
-def note_uncovered(sample: Sample, target: Tensor, reason: str) -> None:
-    """Have `as_target` refuse these log-probabilities."""
-    vars(sample).setdefault("_uncovered", deque(maxlen=64)).append((target.detach().clone(), reason))
-
-
-def with_notes(derived: Derived, *sources: Sample) -> Derived:
-    """A sample made of the rows of others, which refuses the targets that they do."""
-    for source in sources:
-        if notes := vars(source).get("_uncovered"):
-            vars(derived).setdefault("_uncovered", []).extend(notes)
-    return derived
-
-
-def _shares_an_input(first: Tensor, second: Tensor) -> bool:
-    """Whether some input has the same leading rows in both."""
-    width = min(first.shape[1], second.shape[1])
-    first, second = (each[:, :width].float().cpu() for each in (first, second))
-    return not set(map(tuple, first.tolist())).isdisjoint(map(tuple, second.tolist()))
 
 
 def _uncovered(reason: str) -> InputError:

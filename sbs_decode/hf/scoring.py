@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import InputError, UnsupportedError
-from sbs_decode.estimators.arguments import note_uncovered
+from sbs_decode.estimators.arguments import OutOfReach
 from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import input_digests
 from sbs_decode.hf.engine.checksum import weight_checksums
@@ -60,7 +60,8 @@ def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **genera
         if log_probs.requires_grad and not quirks(model).has_gradient_in_eval:
             log_probs.register_hook(partial(_refuse_gradient, type(model).__name__))
         if reason := uncovered(samples, request.settings | restriction.settings, is_same_model):
-            note_uncovered(samples, log_probs, reason)
+            log_probs = log_probs.as_subclass(OutOfReach)
+            log_probs.reason = reason
         return log_probs
 
     with (

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import ModelOutput
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.arguments import Bounds, with_notes
+from sbs_decode.estimators.arguments import Bounds
 from sbs_decode.estimators.controls import controlled_estimate, free_controls
 from sbs_decode.estimators.entropy import EntropyEstimator, answer_entropy, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate, Range
@@ -23,20 +21,25 @@ from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_shares, group_weights, probability_bounds
 from sbs_decode.estimators.weights import Method, refuse_own_weights
 from sbs_decode.samples import batching, display, storage
-from sbs_decode.samples.fields import BATCHED, field_names, filler, mapped
+from sbs_decode.samples.fields import (
+    BATCHED,
+    GumbelOrder,
+    Origin,
+    OwnWeights,
+    Rows,
+    Selected,
+    Watched,
+    field_names,
+    filler,
+    mapped,
+)
 from sbs_decode.search.checks import check_count
 from sbs_decode.search.tree import Tree
 from sbs_decode.text.decoding import TextDecoder
-from sbs_decode.text.references import NO_TOKEN, PADDING_END
-
-
-def _per(kind: Literal["token", "row", "flat row", "input", "sample"], filler: float = 0) -> Any:
-    """A field with one entry per `kind`. Selecting and joining samples go by this alone."""
-    return dataclasses.field(default=None, metadata={"per": kind, "filler": filler})
 
 
 @dataclass
-class Samples(ModelOutput):
+class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
     """k distinct sequences for each of B inputs, in the order drawn by stochastic beam search.
 
     It is a transformers `ModelOutput`, and each drawn sequence is one of its rows. T is the length of the
@@ -46,62 +49,6 @@ class Samples(ModelOutput):
     generated token, and has log-probability -inf and weight 0. Plain token ids cannot mark fillers, so
     `generate` warns when it returns any.
     """
-
-    sequences: Tensor
-    """`[B * k, L]`: the prompts and the generated tokens, as `generate` returns them."""
-    sequences_scores: Tensor = _per("flat row")
-    """`[B * k]`: the same numbers as `log_probs`, in the shape that `generate` returns."""
-    tokens: Tensor = _per("token")
-    """`[B, k, T]`: the generated part, padded."""
-    token_log_probs: Tensor = _per("token")
-    """`[B, k, T]`: the log-probability of each token, with 0 for padding."""
-    token_entropies: Tensor = _per("token")
-    """`[B, k, T]`: the entropy of the distribution that each token was drawn from, with 0 for padding."""
-    token_log_residuals: Tensor | None = _per("token")
-    """`[B, k, T]`, set in place of the entropies by a search in rounds: the log-probability of the next
-    tokens that neither this row nor an earlier one takes. `extend` goes on from them."""
-    lengths: Tensor = _per("row")
-    """`[B, k]`: the number of generated tokens, the EOS included."""
-    log_probs: Tensor = _per("row", -math.inf)
-    """`[B, k]`: each row's log-probability under the distribution that was sampled."""
-    valid: Tensor = _per("row")
-    """`[B, k]`: False for fillers."""
-    truncated: Tensor = _per("row")
-    """`[B, k]`: whether the length limit ended the row."""
-    gumbels: Tensor | None = _per("row", -math.inf)
-    """`[B, k]`: the log-probabilities plus their Gumbel noise, in descending order."""
-    threshold: Tensor | None = _per("input")
-    """`[B]`: κ, the (k+1)-th largest Gumbel, or -inf when nothing is left."""
-    log_unsampled_mass: Tensor | None = _per("input")
-    """`[B]`: the log of the total probability of the sequences that were not drawn."""
-    log_weights: Tensor | None = _per("row", -math.inf)
-    """`[B, k]`: the other strategies' log-weights. Those have no Gumbels, threshold or unsampled mass."""
-    trail: Tensor | None = _per("input")
-    """The tree of each search, from which `extend` goes on. Its layout is not part of the interface."""
-    settings: dict[str, Any] = _per("sample")
-    """The strategy, the seed and the generation settings in force."""
-    inputs_digest: Tensor | None = _per("input")
-    """`[B]`: a hash of each input and the weights, with which `extend` checks that they are the same."""
-    max_length: Tensor | None = _per("input")
-    """`[B]`: the limit on `lengths`. With `vocab_size` it bounds the entropy of the sequences not drawn."""
-    vocab_size: Tensor | None = _per("input")
-    """`[B]`: the number of tokens in the vocabulary."""
-    root_keys: Tensor | None = _per("input")
-    """`[B]`: the key that fixes each search's noise, wherever its input stands in a batch."""
-    reference_tokens: Tensor | None = _per("input", NO_TOKEN)
-    """`[B, M]`, under `references`: their tokens, with an EOS after each reference."""
-    reference_ends: Tensor | None = _per("input", PADDING_END)
-    """`[B, M]`: where in its reference each of those ends."""
-    reference_probs: Tensor | None = _per("token")
-    """`[B, k, M, T]` float32: the probability that each had at each step of each row."""
-    draws: Samples | None = _per("sample")
-    """Under `distinct_by`, `accept` or a condition: all that was drawn, which holds the threshold."""
-    key_ranks: Tensor | None = _per("row", -1)
-    """`[B, k]`, in `draws` only: the row of the result that each draw counts for, or -1 if rejected."""
-    keys_wanted: Tensor | None = _per("input")
-    """`[B]`, in `draws` only: the number of rows that were asked for."""
-    expansions: Tensor | None = _per("input")
-    """`[B]`: how many prefixes a conditional search ran the model on."""
 
     @classmethod
     def from_tree(cls, tree: Tree, is_ordered: bool = False) -> Samples:
@@ -156,7 +103,9 @@ class Samples(ModelOutput):
         for name, field in fields.items():
             where = (rows < 0).view(*rows.shape, *[1] * (field.ndim - 2))
             fields[name] = field.masked_fill(where, filler(self, name))
-        return self._with_rows(fields)
+        names = {*field_names(self, "input")} - {*field_names(GumbelOrder, "input")}
+        fields |= {name: getattr(self, name) for name in names}
+        return self.from_rows(self.prompts, settings=dict(self.settings), **fields)
 
     def cut(self, counts: Sequence[int] | Tensor) -> Samples:
         """The sample of the first `counts[i]` draws of input i, which must be in Gumbel order."""
@@ -169,7 +118,6 @@ class Samples(ModelOutput):
             self.take(places.where(places < counts, -1)[:, : max(1, int(counts.max()))]),
             threshold=self["threshold"].maximum(gumbels.amax(1)),
             log_unsampled_mass=self["log_unsampled_mass"].logaddexp(log_probs.logsumexp(1)),
-            keys_wanted=self.keys_wanted,
             trail=self.trail,
         )
 
@@ -186,7 +134,7 @@ class Samples(ModelOutput):
         is_likeliest = self.log_probs == largest(self.log_probs, -math.inf).gather(1, ranks)
         places = torch.arange(ranks.shape[1], device=ranks.device).where(is_likeliest, -1)
         rows, gumbels = largest(places, -1)[:, :width], largest(self["gumbels"], -math.inf)[:, :width]
-        return replace(self.take(rows), gumbels=gumbels, key_ranks=None, draws=self)
+        return replace(self.take(rows), gumbels=gumbels, key_ranks=None, keys_wanted=None, draws=self)
 
     def select(self, inputs: Any) -> Samples:
         """Some of the B samples, given by an index, a list of indices, a slice or a mask `[B]`.
@@ -195,7 +143,7 @@ class Samples(ModelOutput):
         that it now holds, in its order and with any padding. Each of an input's `repeats` counts as an input
         of its own from then on, so pass that input once for each.
         """
-        return with_notes(batching.select(self, inputs), self)
+        return batching.select(self, inputs)
 
     @classmethod
     def cat(cls, parts: Iterable[Samples]) -> Samples:
@@ -208,12 +156,11 @@ class Samples(ModelOutput):
         Inputs with different length limits cannot be extended or rescored in one call, so `select` them by
         `max_length` first.
         """
-        parts = [parts] if isinstance(parts, cls) else list(parts)
-        return with_notes(batching.cat(cls, parts), *parts)
+        return batching.cat(cls, [parts] if isinstance(parts, cls) else list(parts))
 
     def to(self, device: torch.device | str) -> Samples:
         """The sample on another device. Apple's MPS, which has no float64, gets only `sequences`."""
-        return with_notes(batching.move(self, device), self)
+        return batching.move(self, device)
 
     def records(self, tokenizer: Any = None) -> list[dict[str, Any]]:
         """One dict per row that is not a filler, for `pandas.DataFrame` or `datasets.Dataset.from_list`.
@@ -350,7 +297,7 @@ class Samples(ModelOutput):
         if count > k:
             raise InputError(f"cannot take {count} rows from a sample of {k}")
         if (draws := self.draws) is None:
-            return with_notes(self.cut([count] * batch_size), self)
+            return self.cut([count] * batch_size)
         is_kept = draws.valid & ((draws["key_ranks"] >= count).cumsum(1) == 0)
         return replace(draws.cut(is_kept.sum(1)), keys_wanted=draws["keys_wanted"].clamp(max=count)).by_key()
 
@@ -368,12 +315,6 @@ class Samples(ModelOutput):
             [texts[prompt](tuple(ids[:length])) for ids, length in zip(rows, lengths, strict=True)]
             for prompt, rows, lengths in inputs
         ]
-
-    def _with_rows(self, fields: dict[str, Any]) -> Samples:
-        names = ["root_keys", "inputs_digest", "max_length", "vocab_size", "expansions"]
-        names += ["reference_tokens", "reference_ends"]
-        kept = {name: getattr(self, name) for name in names}
-        return self.from_rows(self.prompts, settings=dict(self.settings), **kept, **fields)
 
     @classmethod
     def from_rows(cls, prompts: Tensor | None = None, **fields: Any) -> Samples:

@@ -18,7 +18,7 @@ from toys import EOS, markov_distribution, random_logits
 
 from sbs_decode import Estimate
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.arguments import note_uncovered
+from sbs_decode.estimators.arguments import OutOfReach
 from sbs_decode.estimators.weights import beam_search_estimate, monte_carlo_estimate
 
 LOGITS = random_logits(4)
@@ -138,8 +138,8 @@ def test_reweighting_to_another_temperature_is_unbiased(many, method):
 
 def test_a_target_that_rescore_found_out_of_reach_is_refused():
     samples = toy_samples(LOGITS, 3, k=2, repeats=3)
-    target = samples.log_probs - 1
-    note_uncovered(samples, target, "top_k=2 cut tokens that the target keeps")
+    target = (samples.log_probs - 1).as_subclass(OutOfReach)
+    target.reason = "top_k=2 cut tokens that the target keeps"
     for call in (samples.weights, partial(samples.estimate, samples.lengths)):
         with pytest.raises(InputError, match=r"mass where the sampled distribution has none.*top_k=2"):
             call(target=target)
@@ -150,7 +150,7 @@ def test_a_target_that_rescore_found_out_of_reach_is_refused():
     ]:
         with pytest.raises(InputError, match="top_k=2"):
             part.weights(target=its_target)
-        assert part.weights(target=its_target - 1).isfinite().all()
+        assert part.weights(target=part.log_probs - 1).isfinite().all()
 
 
 @pytest.mark.parametrize("method", METHODS)
