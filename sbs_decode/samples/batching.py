@@ -116,7 +116,7 @@ def _check_alike(first: Samples, part: Samples, number: int) -> None:
                 f"they were drawn with {name}={ours!r:.80} and {name}={theirs!r:.80}",
                 ": to compare them in one table, join their `records`",
             )
-    # Without a trace, `extend` searches again.
+    # Without a trail, `extend` searches again.
     for name in (*field_names(first, *BATCHED), "draws"):
         if name != "trail" and (name in first) != (name in part):
             raise refuse(f"only one of them has `{name}`")

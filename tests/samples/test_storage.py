@@ -1,6 +1,5 @@
 import errno
 import gzip
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,14 +16,15 @@ from sample_kinds import (
     every_kind,
     with_every_field,
 )
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, WatermarkingConfig
+from saved_samples import FORMAT_1, call_of
+from transformers import WatermarkingConfig
 
 from sbs_decode import Samples, extend, sample
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.samples import storage
 
 PLAIN = KINDS["plain"]
-FORMAT_1 = Path(__file__).parents[1] / "format_1"
+SAVED = sorted(FORMAT_1.parent.glob("format_*/samples-*"))
 
 
 @pytest.fixture
@@ -70,16 +70,13 @@ def test_settings_that_json_lacks_come_back(options, path):
         assert_same_draws(extend(PLAIN.model, loaded, **PLAIN.inputs(), n=2, **passed_again), expected)
 
 
-@pytest.mark.parametrize("name", ["plain", "distinct"])
-def test_files_of_format_version_1_open_and_extend(name):
-    model = AutoModelForSeq2SeqLM.from_pretrained(FORMAT_1 / "model")
-    tokenizer = AutoTokenizer.from_pretrained(FORMAT_1 / "model")
-    lines = (FORMAT_1 / "source.txt").read_text(encoding="utf-8").splitlines()[:2]
-    inputs = {**tokenizer(lines, return_tensors="pt", padding=True), "tokenizer": tokenizer}
-    options = {"seed": 0, "max_new_tokens": 4, "distinct_by": "text" if name == "distinct" else None}
-    loaded = Samples.load(FORMAT_1 / f"samples-{name}.safetensors")
-    assert_same_draws(loaded, sample(model, **inputs, k=2, **options))
-    assert_same_draws(extend(model, loaded, **inputs, n=2), sample(model, **inputs, k=4, **options))
+@pytest.mark.parametrize("file", SAVED, ids=lambda file: file.parent.name + file.stem)
+def test_files_of_every_format_version_hold_todays_rows_and_extend(file):
+    model, inputs, settings = call_of(file.stem.removeprefix("samples-"))
+    loaded = Samples.load(file)
+    k = loaded.valid.shape[1]
+    assert_same_draws(loaded, sample(model, **inputs, **settings, k=k))
+    assert_same_draws(extend(model, loaded, **inputs, n=2), sample(model, **inputs, **settings, k=k + 2))
 
 
 def test_a_loaded_sample_outlives_its_file(path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from architecture_checks import staggering
 from tokenizers import Tokenizer, decoders, models
 from toys import drawn, padded_batch, tiny_llama, tiny_t5
 
@@ -109,3 +110,63 @@ def test_stop_strings_stop_each_row_and_are_recorded(source):
     assert {len(text) for text in texts} == {2, 3, 4}
     assert all("ab" not in text[:-1] and (text.endswith("ab") or len(text) == 4) for text in texts)
     assert samples.settings["stop_strings"] == ["ab"]
+
+
+def test_a_processor_runs_once_at_each_step_and_a_few_times_more():
+    lengths = []
+
+    def note(ids, scores):
+        lengths.append(ids.shape[1])
+        return scores
+
+    sample(
+        tiny_llama(), torch.tensor([[3]]), k=4, max_new_tokens=40, eos_token_id=None, logits_processor=[note]
+    )
+    assert lengths[:40] == [*range(1, 41)]
+    assert len(lengths) <= 42
+
+
+class ActsOnce:
+    calls = 0
+
+    def __call__(self, ids, scores):
+        self.calls += 1
+        return scores.index_fill(1, torch.tensor(2), -torch.inf) if self.calls == 11 else scores
+
+
+class FailsAtAFork:
+    """As a grammar engine with a matcher for each row does."""
+
+    previous = None
+
+    def __call__(self, ids, scores):
+        assert self.previous is None or torch.equal(self.previous, ids[:, :-1])
+        self.previous = ids
+        return scores
+
+
+@pytest.mark.parametrize("kind", [ActsOnce, FailsAtAFork])
+def test_state_that_shows_at_one_step_or_by_failing_is_refused_too(kind):
+    settings = {"k": 4, "seed": 0, "max_new_tokens": 30, "eos_token_id": None}
+    with pytest.raises(ValueError, match=f"{kind.__name__} cannot follow a beam"):
+        sample(tiny_llama(), torch.tensor([[3, 4]]), **settings, logits_processor=[kind()])
+
+
+def test_a_stateless_processors_own_error_comes_through():
+    processors = [lambda ids, scores: scores + 1 // (4 - ids.shape[1])]
+    with pytest.raises(ZeroDivisionError):
+        sample(
+            tiny_llama(), torch.tensor([[3, 4]]), k=4, seed=0, max_new_tokens=6, logits_processor=processors
+        )
+
+
+@pytest.mark.parametrize(
+    "settings", [{"repetition_penalty": 3.0}, {"no_repeat_ngram_size": 2}, {"bad_words_ids": [[3, 2]]}]
+)
+def test_processors_that_read_the_prompt_follow_rows_of_any_depths(settings):
+    model = tiny_llama(6)
+    with staggering():
+        samples = sample(model, **padded_batch(model, PROMPTS), k=6, seed=0, max_new_tokens=5, **settings)
+    for prompt, sequences, log_probs in zip(PROMPTS, drawn(samples), samples.log_probs.tolist(), strict=True):
+        expected = [stock_log_prob(model, prompt, tokens, **settings) for tokens in sequences]
+        assert log_probs == pytest.approx(expected, abs=1e-4)
