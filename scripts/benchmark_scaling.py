@@ -13,9 +13,11 @@ from measuring import SMOLLM, T5, measure, print_table, seconds
 
 import sbs_decode
 from sbs_decode.search.beam import select
+from sbs_decode.search.engine import Engine
 from sbs_decode.search.gumbel import Nodes, condition_on_maximum
 from sbs_decode.search.noise import root_keys
 from sbs_decode.search.vocabulary import Blocks, NextTokens
+from sbs_decode.strategies.stochastic_beam import stochastic_beam
 
 
 def random_model(batch_size, vocab_size, length, device):
@@ -78,18 +80,43 @@ def selection(args):
     print_table(["Inputs, k, V", "textbook ms", "two-level ms", "ratio"], table)
 
 
+class FreeRunner:
+    """Like `random_model`, for prefixes of any lengths. It notes when each pass began, and at which token."""
+
+    mixes_depths = True
+
+    def __init__(self, vocab_size):
+        self.table, self.passes = 3 * torch.randn(16, vocab_size), []
+
+    def logits(self, trie, wanted, live):
+        self.passes.append((time.perf_counter(), trie.lengths[wanted].max()))
+        return wanted, self.table[torch.from_numpy(wanted % 16)]
+
+    def scores(self, trie, prefixes, logits):
+        return logits
+
+    def finished(self, trie, prefixes):
+        return prefixes < 0
+
+
 def step_cost(args):
     """The search's own time between two calls of a model that costs next to nothing."""
-    model, times = random_model(8, 100, 3100, args.device), []
+    model, passes, runner = random_model(8, 100, 3100, args.device), [], FreeRunner(100)
 
     def step(prefixes):
-        times.append(time.perf_counter())
+        passes.append((time.perf_counter(), prefixes.tokens.shape[1]))
         return model.step(prefixes)
 
+    def costs(passes):
+        gaps = [(token, later - earlier) for (earlier, token), (later, _) in pairwise(passes)]
+        near = ([gap for token, gap in gaps if abs(token - middle) <= 20] for middle in (30, 300, 3000))
+        return [f"{1000 * mean(each):.2f}" for each in near]
+
     sbs_decode.stochastic_beam_search(replace(model, step=step), 16, seed=0)
-    gaps = [later - earlier for earlier, later in pairwise(times)]
-    costs = [f"{1000 * mean(gaps[token - 20 : token + 20]):.2f}" for token in (30, 300, 3000)]
-    print_table(["128 rows, ms per step at token", "30", "300", "3,000"], [["", *costs]])
+    engine = Engine(runner, runner, 8, 3100, 1.0, args.device, prefers_frontier=True, speculates=True)
+    stochastic_beam(engine, root_keys(0, 8), 16)
+    rows = [["beam", *costs(passes)], ["frontier", *costs(runner.passes)]]
+    print_table(["128 rows, ms per step at token", "30", "300", "3,000"], rows)
 
 
 def growth(args):

@@ -40,7 +40,7 @@ COMPILED, DEFAULT, OPTIMIZED = "compiled-sampling", "default", "optimized"
 PREFIX = "translate English to French: "
 
 # With that release on the path, the benchmark shows what has changed since. It draws only distinct tokens.
-IS_FIRST_RELEASE = not Path(sbs_decode.__file__).with_name("core").is_dir()
+IS_FIRST_RELEASE = not hasattr(sbs_decode, "Grammar")
 
 load_tokenizer = cache(AutoTokenizer.from_pretrained)
 

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny_models import observe
+from toys import tiny_llama
 
 import sbs_decode
 
@@ -13,21 +15,16 @@ from benchmark_tables import Result, report
 from measuring import Cost
 
 
-def test_trie_nodes_are_the_prefixes_that_were_scored():
-    assert floors.trie_nodes([[[1, 2, 0], [1, 3, 0], [0]], [[1, 0]]]) == 4 + 2
+def test_trie_nodes_are_the_prefixes_that_were_run():
+    assert floors.trie_nodes([[[1, 2, 0], [1, 3, 0], [0]], [[1, 0]]]) == 3 + 1
 
 
 def test_rows_are_counted_as_the_model_saw_them():
-    seen = []
-
-    def step(prefixes):
-        seen.append(len(prefixes.inputs))
-        return torch.zeros(seen[-1], 3)
-
-    model = sbs_decode.SequenceModel(step, lambda prefixes: prefixes.inputs < 0, max_length=3, batch_size=2)
+    model, seen = tiny_llama(3), []
+    observe(model.lm_head, lambda _, __, logits: seen.append(len(logits)))
     with floors.counting_rows() as rows:
-        sbs_decode.stochastic_beam_search(model, 4, seed=0)
-    assert rows == seen == [2, 6, 8]
+        sbs_decode.sample(model, torch.tensor([[2], [2]]), k=4, seed=0, max_new_tokens=3, eos_token_id=None)
+    assert rows == seen[1:] == [6, 8]
 
 
 @pytest.mark.parametrize(
