@@ -117,11 +117,10 @@ class NextTokens:
         return log_totals[rows].neg().add(logits, alpha=1 / self.temperature)
 
     def probs(self, tokens: Tensor | None) -> Tensor | None:
-        """Those of any tokens `[B, 1 or k, M]` at each slot, in float32. They are 0 for ids out of range."""
+        """Those of any tokens `[B, 1 or k, M]` at each slot, in float32. Ids out of range wrap around."""
         if tokens is None:
             return None
-        known = tokens.clamp(0, self.blocks.vocab_size - 1)
-        return self.log_probs(self.rows, known).float().exp_().masked_fill_(known != tokens, 0)
+        return self.log_probs(self.rows, tokens % self.blocks.vocab_size).float().exp_()
 
     def predictions(self, watched: Tensor | None = None) -> Predictions:
         """For slots that are not active, the values are arbitrary."""

@@ -26,6 +26,8 @@ def watching(strategy: Strategy, references: References | None, tokenizer: Any) 
         if samples.reference_probs is None:  # a user's strategy may build its rows in another way
             return samples
         tokens, ends = (each.repeat_interleave(keys.shape[1], 0).to(engine.device) for each in encoded)
-        return replace(samples, reference_tokens=tokens, reference_ends=ends)
+        is_unknown = (tokens < 0) | (tokens >= samples["vocab_size"][:, None])
+        probs = samples.reference_probs.masked_fill(is_unknown[:, None, :, None], 0)
+        return replace(samples, reference_tokens=tokens, reference_ends=ends, reference_probs=probs)
 
     return search

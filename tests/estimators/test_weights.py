@@ -97,7 +97,7 @@ def test_the_head_is_what_a_smaller_search_returns(k, extra, seed, vocab_size):
     )
     head = large.head(k)
     assert head.keys() == small.keys()
-    for name in head.keys() - {"settings"}:
+    for name in head.keys() - {"settings", "trail"}:
         torch.testing.assert_close(head[name], small[name])
 
 

@@ -138,8 +138,9 @@ def test_the_whole_support_gives_exact_probabilities():
     torch.testing.assert_close(head.weights(), fewer.weights())
 
 
+@pytest.mark.slow
 def test_the_search_for_a_key_that_does_not_exist_ends_early_with_little_bias():
-    samples = condition(2, 1000, distinct_by=lambda text: text.count("a") > 1)
+    samples = condition(2, 3000, distinct_by=lambda text: text.count("a") > 1)
     truth = sum(math.exp(log_prob) * (zeros(tokens) > 1) for tokens, log_prob in DISTRIBUTION.items()) / TOTAL
     assert samples.draws.valid.sum(1).max() < len(DISTRIBUTION)
     assert (samples.acceptance.value.mean() / TOTAL - 1).abs() < 0.002
