@@ -65,7 +65,7 @@ def judge(model_type: str, family: str) -> Finding:
     except Exception as error:
         return Finding(NOT_BUILT, detail=repr(error))
     try:
-        with checks.staggering():
+        with checks.mixing_depths():
             return check(*built)
     except AssertionError as error:
         return Finding(WRONG, detail=str(error))

@@ -31,12 +31,12 @@ def preferring(decoder):
         yield
 
 
-def staggering():
+def mixing_depths():
     """Make every third open slot wait, so that even a small beam mixes depths."""
 
     def likely_survivors(frontier):
-        due = np.flatnonzero(frontier._is_due)
-        return due[np.arange(len(due)) % 3 < 2]
+        places = np.flatnonzero(frontier._to_expand)
+        return places[np.arange(len(places)) % 3 < 2]
 
     return mock.patch.object(Frontier, "_likely_survivors", likely_survivors)
 

@@ -59,8 +59,8 @@ def decode_together(engine: Engine, decoders: Sequence[Decoder], seeds: Sequence
         *nodes, parents, tokens = (torch.stack(field, 1).flatten(0, 1) for field in fields)
         return Step(Nodes(*nodes), parents, tokens)
 
-    keys = root_keys(seeds, len(seeds)).expand(-1, count)
-    return Samples.from_tree(beam_search(engine, keys, width, policy))
+    noise_keys = root_keys(seeds, len(seeds)).expand(-1, count)
+    return Samples.from_tree(beam_search(engine, noise_keys, width, policy))
 
 
 def _tempered(next_tokens: NextTokens, rows: Tensor, temperature: float) -> NextTokens:

@@ -55,8 +55,10 @@ class Translator:
         """`sbs_decode.sample`, with each sentence cut off at its own limit, whatever shares its batch."""
         own_limits = [self.length_limit(prompt) for prompt in batch]
 
-        def limited(engine: Engine, keys: Tensor, k: int) -> Samples:
-            return strategy(replace(engine, rules=_Limited(engine.rules, np.array(own_limits))), keys, k)
+        def limited(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
+            return strategy(
+                replace(engine, rules=_Limited(engine.rules, np.array(own_limits))), noise_keys, k
+            )
 
         # Some checkpoints force an EOS at the last step, which one spare step keeps out of reach.
         steps = min(max(own_limits) + 1, self.text_model.output_limit())

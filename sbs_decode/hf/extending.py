@@ -51,8 +51,10 @@ def extend(
 
     def search(request: Request, digests: list[int]) -> Samples:
         check_input_count(samples, len(digests))
-        keys = samples["root_keys"].reshape(-1, repeats)
-        return selected_search(request, keys, widths_after(samples, counts), selection, restriction, draws)
+        noise_keys = samples["root_keys"].reshape(-1, repeats)
+        return selected_search(
+            request, noise_keys, widths_after(samples, counts), selection, restriction, draws
+        )
 
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
     search_settings |= restriction.settings

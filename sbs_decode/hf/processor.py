@@ -63,8 +63,10 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         device = float64_device(scores.device)
         prefixes = input_ids[:, self._prompt_length :].to(device).unflatten(0, (-1, self.num_beams))
         if is_first_step:  # beam search starts with copies of the prompt, and lets only the first count
-            keys = root_keys(self.seed, len(prefixes), digests=input_digests(call.arguments, len(prefixes)))
-            beam = Nodes.roots(keys.to(device), self.num_beams)
+            noise_keys = root_keys(
+                self.seed, len(prefixes), digests=input_digests(call.arguments, len(prefixes))
+            )
+            beam = Nodes.roots(noise_keys.to(device), self.num_beams)
         else:
             beam = self._survivors(prefixes, call.config)
 

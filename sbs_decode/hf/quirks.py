@@ -22,7 +22,7 @@ class Quirks(NamedTuple):
     """True if its decoder reads the cache's length only to give it to `embed_positions`."""
     reorder_cache: Callable[[Any, Tensor], None] | None = None
     loops_over_audio: Callable[[Any], bool] = lambda model: False
-    goes_on: Callable[[Any, dict[str, Any]], bool] = lambda model, arguments: False
+    needs_own_loop: Callable[[Any, dict[str, Any]], bool] = lambda model, arguments: False
     """Whether, with these arguments, its `generate` needs more from the decoding loop than tokens."""
 
 
@@ -72,8 +72,8 @@ _QUIRKS = {
     "reformer": Quirks(ignores_padding=False, has_gradient_in_eval=False),
     # Its cached step mixes the rows of a batch, and it rescales its weights in place and notes that it has.
     "rwkv": Quirks(can_cache=False, can_clone=False),
-    "seamless_m4t": Quirks(goes_on=_speaks),
-    "seamless_m4t_v2": Quirks(goes_on=_speaks),
+    "seamless_m4t": Quirks(needs_own_loop=_speaks),
+    "seamless_m4t_v2": Quirks(needs_own_loop=_speaks),
     "whisper": Quirks(
         ignores_attention_name=True, loops_over_audio=lambda model: hasattr(model, "generate_with_fallback")
     ),

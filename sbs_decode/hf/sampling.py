@@ -102,11 +102,11 @@ def sample(
         )
 
     def search(request: Request, digests: list[int]) -> Samples:
-        keys = root_keys(seed, len(digests), repeats, digests)
+        noise_keys = root_keys(seed, len(digests), repeats, digests)
         if selection.reads_text or restriction.is_conditional:
-            return selected_search(request, keys, [size] * keys.numel(), selection, restriction)
+            return selected_search(request, noise_keys, [size] * noise_keys.numel(), selection, restriction)
         with planned(restriction.applied_to(request), size, repeats, strategy == "stochastic_beam") as engine:
-            return watching(run_search, references, arguments.get("tokenizer"))(engine, keys, size)
+            return watching(run_search, references, arguments.get("tokenizer"))(engine, noise_keys, size)
 
     name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", repr(strategy))
     return run(

@@ -43,18 +43,20 @@ def check_selection(
 
 def selected_search(
     request: Request,
-    keys: Tensor,
+    noise_keys: Tensor,
     k: Sequence[int],
     selection: Selection,
     restriction: Restriction,
     earlier: Samples | None = None,
 ) -> Samples:
     """The draws for `k[i]` rows in search i, given root keys `[inputs, repeats]`."""
-    constraint, repeats = restriction.constraint(request), keys.shape[1]
+    constraint, repeats = restriction.constraint(request), noise_keys.shape[1]
     has_keys = selection.reads_text or constraint is not None
     size = selection.first_round(max(k)) if has_keys else max(k)
     with planned(restriction.applied_to(request), size, repeats, constraint=constraint) as engine:
-        tree = (earlier and _earlier_tree(engine, keys, earlier)) or first_tree(engine, keys, size)
+        tree = (earlier and _earlier_tree(engine, noise_keys, earlier)) or first_tree(
+            engine, noise_keys, size
+        )
         tolerance = math.inf if earlier is None else 2 * rounding_of(earlier, logit_rounding(request.model))
         if not has_keys:
             return draw_rows(tree, k, tolerance)
@@ -68,14 +70,14 @@ def rounding_of(samples: Samples, logit_rounding: float) -> float:
     return 3 * logit_rounding**0.5 / min(1, samples.settings["temperature"])
 
 
-def _earlier_tree(engine: Engine, keys: Tensor, earlier: Samples) -> Tree | None:
+def _earlier_tree(engine: Engine, noise_keys: Tensor, earlier: Samples) -> Tree | None:
     """The tree of earlier draws, if the model is plainly the one that grew it. Otherwise the search repeats.
 
     Half precision hides small changes in its rounding, so the first step must agree as in float32.
     """
     if earlier.trail is None or "callbacks" in earlier.settings:
         return None
-    tree = Tree.from_trail(engine, keys, earlier.trail, int(earlier["vocab_size"][0]))
+    tree = Tree.from_trail(engine, noise_keys, earlier.trail, int(earlier["vocab_size"][0]))
     order, logits = engine.runner.logits(tree.trie, tree.trie.roots, None)
     rows, first = torch.from_numpy(tree.prefixes[tree.roots]), earlier.to("cpu")
     next_tokens = NextTokens(engine.rules.scores(tree.trie, order, logits), rows, engine.temperature)

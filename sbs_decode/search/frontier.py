@@ -71,7 +71,7 @@ class Frontier:
 
     def step(self) -> bool:
         """Expand some of the best entries, unless all searches are done."""
-        if not self._is_due.any():
+        if not self._to_expand.any():
             return False
         tree, (nodes, prefixes, logits) = self.tree, self._drafted_rows() or self._run_model()
         searches, gumbels = tree.searches[nodes], tree.rest_gumbels[nodes]
@@ -110,10 +110,10 @@ class Frontier:
         leaves = is_leaf.cumsum() - is_leaf
         leaves_ahead = leaves - leaves[np.arange(len(leaves)) - self._ranks]
         self.finals = np.bincount(searches[is_leaf & (leaves_ahead == self._ranks)], minlength=count)
-        self._is_due = (
+        self._to_expand = (
             ~is_leaf & (self._ranks < self._widths[searches]) & (leaves_ahead < self.wanted[searches])
         )
-        self.is_done = np.bincount(searches[self._is_due], minlength=count) == 0
+        self.is_done = np.bincount(searches[self._to_expand], minlength=count) == 0
 
         is_short = np.bincount(searches, minlength=count) < self._widths
         if (is_short := is_short & (self.finals < self.wanted) & (self._floors > -math.inf)).any():
@@ -122,9 +122,9 @@ class Frontier:
             self._rank(np.concatenate([self._hot[~is_short[searches]], returning]))
 
     def _drafted_rows(self) -> tuple[Array, Array, torch.Tensor] | None:
-        """The due nodes that the last pass has already run as drafts, their prefixes, and the logits."""
+        """The nodes to expand that the last pass has run as drafts, their prefixes, and the logits."""
         if self._drafted is not None:
-            (drafts, logits), nodes = self._drafted, self._hot[self._is_due]
+            (drafts, logits), nodes = self._drafted, self._hot[self._to_expand]
             rows = places(self.tree.prefixes[nodes], drafts)
             if (is_drafted := rows >= 0).any():
                 rows = np.unique(rows[is_drafted])
@@ -136,7 +136,7 @@ class Frontier:
         """The nodes that one pass has run, their distinct prefixes, and the logits."""
         tree, engine = self.tree, self._engine
         speculates = engine.speculates and engine.runner.mixes_depths
-        nodes = self._hot[self._likely_survivors() if speculates else self._is_due]
+        nodes = self._hot[self._likely_survivors() if speculates else self._to_expand]
         wanted = prefixes = np.unique(tree.prefixes[nodes])
         if speculates and (count := min(_LONGEST_DRAFT, _ROWS_WITH_DRAFTS // len(prefixes) - 1)) > 0:
             drafts = self._drafts.continuations(prefixes, count, engine.max_length)
@@ -150,26 +150,26 @@ class Frontier:
         """The prefixes that the search may still go on from. Under a constraint, any may come back."""
         if self._engine.constraint is not None:
             return None
-        is_live = ~self.is_done[self.tree.searches[self._hot]] if self._may_return else self._is_due
+        is_live = ~self.is_done[self.tree.searches[self._hot]] if self._may_return else self._to_expand
         return self.tree.prefixes[self._hot[is_live]]
 
     def _likely_survivors(self) -> Array:
-        """The places among the hot entries of those to expand now: the due ones that will probably stay so.
+        """The places among the hot entries of those to expand now, which will probably stay among the best.
 
         A node holds a Poisson number of further draws above g, with mean exp(φ)·(exp(-g) - exp(-G)). Many
         are the same sequence, so an entry's margin to the end of the beam need allow only for its root.
         """
-        tree, due = self.tree, np.flatnonzero(self._is_due)
-        if len(due) <= _LEAST_ROWS:
-            return due
-        nodes = self._hot[due]
+        tree, candidates = self.tree, np.flatnonzero(self._to_expand)
+        if len(candidates) <= _LEAST_ROWS:
+            return candidates
+        nodes = self._hot[candidates]
         searches, gumbels = tree.searches[nodes], tree.rest_gumbels[nodes]
         cells = searches, ranks(searches)
         logs = np.full((2, len(self.wanted), cells[1].max() + 1), -math.inf)
         logs[0][cells], logs[1][cells] = tree.rest_log_probs[nodes], tree.rest_log_probs[nodes] - gumbels
         masses, own = np.logaddexp.accumulate(logs, 2)[:, *cells]
         ahead = np.exp(np.minimum(masses - gumbels, 100)) - np.exp(np.minimum(own, 50))
-        risks = np.sqrt(np.abs(ahead)) / (self._widths[searches] - self._ranks[due])
+        risks = np.sqrt(np.abs(ahead)) / (self._widths[searches] - self._ranks[candidates])
         count = max(_LEAST_ROWS, int((risks < _TOLERATED_RISK).sum()))
         most = max(_MOST_ROWS, _MOST_LOGITS // tree.vocab_size, len(self._hot) // _SLOTS_PER_ROW)
-        return np.sort(due[risks.argsort(stable=True)[: min(count + -count % _ROW_MULTIPLE, most)]])
+        return np.sort(candidates[risks.argsort(stable=True)[: min(count + -count % _ROW_MULTIPLE, most)]])

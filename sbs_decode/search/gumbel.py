@@ -12,9 +12,9 @@ from sbs_decode.search.checks import check_k
 from sbs_decode.search.noise import first_child_keys, uniform
 
 
-def perturb(log_probs: Tensor, keys: Tensor) -> Tensor:
+def perturb(log_probs: Tensor, noise_keys: Tensor) -> Tensor:
     """One draw from Gumbel(`log_probs`) per key."""
-    return log_probs - uniform(keys).log_().neg_().log_()
+    return log_probs - uniform(noise_keys).log_().neg_().log_()
 
 
 def condition_on_maximum(gumbels: Tensor, maximum: Tensor) -> Tensor:
@@ -39,20 +39,22 @@ class Nodes(NamedTuple):
     """The source of the node's noise."""
 
     @classmethod
-    def roots(cls, keys: Tensor, k: int) -> Nodes:
+    def roots(cls, noise_keys: Tensor, k: int) -> Nodes:
         """`[B, k]`: for each of the B keys, in any shape, a root and k - 1 empty slots."""
         check_k(k)
-        keys = keys.reshape(-1, 1).repeat(1, k)
-        log_probs = torch.full_like(keys, -math.inf, dtype=torch.float64)
+        noise_keys = noise_keys.reshape(-1, 1).repeat(1, k)
+        log_probs = torch.full_like(noise_keys, -math.inf, dtype=torch.float64)
         log_probs[:, 0] = 0
         # G is drawn, not fixed at 0: the samples would be the same, but the threshold would be biased.
-        return cls(log_probs, perturb(log_probs, keys), keys)
+        return cls(log_probs, perturb(log_probs, noise_keys), noise_keys)
 
     def split(self, child_log_probs: Tensor) -> Nodes:
         """The children `[..., n]` of nodes `[...]`, given each child's conditional log-probability."""
         log_probs = self.log_probs[..., None] + child_log_probs
-        keys = first_child_keys(self.noise_keys, log_probs.shape[-1])
-        return Nodes(log_probs, condition_on_maximum(perturb(log_probs, keys), self.gumbels), keys)
+        noise_keys = first_child_keys(self.noise_keys, log_probs.shape[-1])
+        return Nodes(
+            log_probs, condition_on_maximum(perturb(log_probs, noise_keys), self.gumbels), noise_keys
+        )
 
     def gather(self, index: Tensor) -> Nodes:
         """Pick `index` `[B, m]` from nodes `[B, n]`."""

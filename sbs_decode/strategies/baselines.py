@@ -49,14 +49,14 @@ def hamming_groups(penalty: float) -> Policy:
     return policy
 
 
-def independent_draws(keys: Tensor) -> Policy:
-    """Ordinary sampling: each slot is a stochastic beam of width one, with its own key in `keys`."""
+def independent_draws(noise_keys: Tensor) -> Policy:
+    """Ordinary sampling: each slot is a stochastic beam of width one, with its own key in `noise_keys`."""
 
     def policy(beam: Nodes, next_tokens: NextTokens) -> Step:
         parents = _own_slots(next_tokens)
         apart = Nodes(*(field.reshape(-1, 1) for field in beam))
         if not next_tokens.depth:
-            apart = Nodes.roots(keys.to(parents.device), 1)
+            apart = Nodes.roots(noise_keys.to(parents.device), 1)
         step = select(apart, next_tokens.for_rows(next_tokens.rows.gather(1, parents).view(-1, 1)))
         return Step(
             Nodes(*(field.view_as(parents) for field in step.nodes)), parents, step.tokens.view_as(parents)

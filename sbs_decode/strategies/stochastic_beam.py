@@ -28,17 +28,17 @@ def stochastic_beam_search(model: SequenceModel, k: int, seed: Seed = None, repe
     return stochastic_beam(engine_of(model), root_keys(seed, model.batch_size, repeats), k)
 
 
-def stochastic_beam(engine: Engine, keys: Tensor, k: int) -> Samples:
+def stochastic_beam(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
     """One search for each of the root keys `[inputs, repeats]`."""
     check_k(k)
     if engine.prefers_frontier:
-        return draw_rows(Tree(engine, keys), [k] * keys.numel())
-    return Samples.from_tree(beam_search(engine, keys, k), is_ordered=True)
+        return draw_rows(Tree(engine, noise_keys), [k] * noise_keys.numel())
+    return Samples.from_tree(beam_search(engine, noise_keys, k), is_ordered=True)
 
 
-def first_tree(engine: Engine, keys: Tensor, k: int) -> Tree:
+def first_tree(engine: Engine, noise_keys: Tensor, k: int) -> Tree:
     """What the frontier starts from: the roots alone, or a beam of width k where that is faster."""
-    return Tree(engine, keys) if engine.prefers_frontier else beam_search(engine, keys, k)
+    return Tree(engine, noise_keys) if engine.prefers_frontier else beam_search(engine, noise_keys, k)
 
 
 def draw_rows(tree: Tree, sizes: Sequence[int], tolerance: float = math.inf) -> Samples:

@@ -20,12 +20,12 @@ def watching(strategy: Strategy, references: References | None, tokenizer: Any) 
     if tokenizer is None:
         raise InputError("`references` are followed token by token: pass `tokenizer`")
 
-    def search(engine: Engine, keys: Tensor, k: int) -> Samples:
-        encoded = ReferenceTokens.of(reference_groups(references, len(keys)), tokenizer)
-        samples = strategy(replace(engine, watched=encoded.tokens.to(engine.device)), keys, k)
+    def search(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
+        encoded = ReferenceTokens.of(reference_groups(references, len(noise_keys)), tokenizer)
+        samples = strategy(replace(engine, watched=encoded.tokens.to(engine.device)), noise_keys, k)
         if samples.reference_probs is None:  # a user's strategy may build its rows in another way
             return samples
-        tokens, ends = (each.repeat_interleave(keys.shape[1], 0).to(engine.device) for each in encoded)
+        tokens, ends = (each.repeat_interleave(noise_keys.shape[1], 0).to(engine.device) for each in encoded)
         is_unknown = (tokens < 0) | (tokens >= samples["vocab_size"][:, None])
         probs = samples.reference_probs.masked_fill(is_unknown[:, None, :, None], 0)
         return replace(samples, reference_tokens=tokens, reference_ends=ends, reference_probs=probs)

@@ -204,6 +204,17 @@ def test_prefixes_wait_only_while_others_may_push_them_out(temperature, lowest, 
     assert lowest <= waiting / plain <= highest
 
 
+def test_sequences_that_repeat_themselves_take_few_passes_and_stay_the_same():
+    logits, keys = random_logits(12), root_keys(0, 2)
+    logits[:, EOS] = -math.inf
+    engine = engine_for("waiting and drafts", logits, 100, 2, temperature=0.05)
+    samples = stochastic_beam(engine, keys, 3)
+    beam = stochastic_beam_search(markov_model(logits, 100, 2, 0.05), 3, seed=0)
+    assert len(engine.runner.passes) < 60
+    assert drawn(samples) == drawn(beam)
+    torch.testing.assert_close(samples.token_log_probs, beam.token_log_probs)
+
+
 def test_going_on_runs_only_the_new_rows():
     engine, keys = endless("any depths", 1.0), root_keys(0, 1)
     samples = stochastic_beam(engine, keys, 100)

@@ -102,9 +102,9 @@ def _blocks(case: str, series: Series) -> list[list[str]]:
 
 
 def _strategy(method: str, seeds: list[int]) -> Strategy:
-    def baseline(engine: Engine, keys: Tensor, k: int) -> Samples:
-        policy = Decoder(method, k).policy(seeds, repeats=keys.shape[1])
-        return Samples.from_tree(beam_search(engine, keys, k, policy))
+    def baseline(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
+        policy = Decoder(method, k).policy(seeds, repeats=noise_keys.shape[1])
+        return Samples.from_tree(beam_search(engine, noise_keys, k, policy))
 
     if method in ("beam", "sampling"):
         return baseline

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.checksum import Checksums
-from sbs_decode.hf.engine.lean import make_lean
+from sbs_decode.hf.engine.fast_layers import use_fast_layers
 from sbs_decode.hf.engine.optimizing import pass_on_graph_buffers
 from sbs_decode.hf.quirks import quirks
 
@@ -75,7 +75,7 @@ def _clone(modules: list[nn.Module], checksums: Checksums | None) -> nn.Module:
                 setattr(clone, name, buffer.clone())
     _prefer_sdpa(modules, [*configs.values()])
     if checksums is not None:
-        make_lean(clones, checksums)
+        use_fast_layers(clones, checksums)
         pass_on_graph_buffers(clones)
     return clones[modules[0]]
 

@@ -12,7 +12,7 @@ from sbs_decode.hf import compat
 from sbs_decode.hf.engine.padding import is_misled_by_padding, rescales_positions, unpadded_requests
 from sbs_decode.hf.engine.prefill import Prefill
 from sbs_decode.hf.engine.tree import can_use_tree
-from sbs_decode.hf.engine.windows import Trie, Window, forced_windows, is_one_pass_cheaper
+from sbs_decode.hf.engine.windows import SharedPrefixes, Window, forced_windows, is_one_pass_cheaper
 from sbs_decode.hf.generate.arguments import is_sharded
 from sbs_decode.hf.generate.caches import is_cache
 from sbs_decode.hf.generate.request import Request
@@ -33,24 +33,24 @@ def forced_steps(request: Request, tokens: Tensor, lengths: Tensor) -> Iterator[
     parts = [(torch.arange(len(request.prompts)), request)]
     for inputs, part in unpadded_requests(request) if is_misled_by_padding(request) else parts:
         rows = torch.arange(len(tokens)).view(len(request.prompts), -1)[inputs].flatten().to(tokens.device)
-        trie = Trie(tokens[rows], lengths[rows], len(inputs))
-        for window in _windows(part, trie) if trie.leaders else ():
+        shared = SharedPrefixes(tokens[rows], lengths[rows], len(inputs))
+        for window in _windows(part, shared) if shared.leaders else ():
             places = {row: place for place, row in enumerate(window.rows)}
-            for step, logits in enumerate(window.logits.unbind(1)[: len(trie.leaders)], window.start):
-                pairs = [(row, places[leader]) for row, leader in trie.leaders[step].items()]
+            for step, logits in enumerate(window.logits.unbind(1)[: len(shared.leaders)], window.start):
+                pairs = [(row, places[leader]) for row, leader in shared.leaders[step].items()]
                 unfinished, prefixes = torch.tensor(pairs, device=tokens.device).T
                 yield ForcedStep(step, rows[unfinished], prefixes, logits)
 
 
-def _windows(request: Request, trie: Trie) -> Iterator[Window]:
+def _windows(request: Request, shared: SharedPrefixes) -> Iterator[Window]:
     model = request.model
     # Sharded processes must all make the same number of passes.
     may_share = _can_teacher_force(request) and not compat.has_own_steps(model) and not is_sharded(model)
-    should_share = may_share and not request.foreign_code and not is_one_pass_cheaper(request, trie)
+    should_share = may_share and not request.foreign_code and not is_one_pass_cheaper(request, shared)
     if should_share and request.model_kwargs["use_cache"] and can_use_tree(prefill := Prefill(request)):
-        yield from forced_windows(prefill, trie)
+        yield from forced_windows(prefill, shared)
     else:
-        yield Window(0, [*range(len(trie.tokens))], _for_all_rows(request, trie.tokens))
+        yield Window(0, [*range(len(shared.tokens))], _for_all_rows(request, shared.tokens))
 
 
 def _can_teacher_force(request: Request) -> bool:

@@ -11,8 +11,8 @@ import torch
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.buffers import BucketedBuffers, Buffers, ReusedBuffers
 from sbs_decode.hf.engine.clone import has_dynamic_rope
+from sbs_decode.hf.engine.fast_layers import layers_of
 from sbs_decode.hf.engine.fixed_rows import FixedRows
-from sbs_decode.hf.engine.lean import layers_of
 from sbs_decode.hf.engine.masked_cache import MaskedCache
 from sbs_decode.hf.engine.optimizing import graph_buffers
 from sbs_decode.hf.engine.padding import is_misled_by_padding

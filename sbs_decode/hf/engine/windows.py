@@ -23,7 +23,7 @@ _MAX_PASSES_WORTH = 3
 _READ_AFTER_PROMPT = ("attention_mask", "decoder_attention_mask", "position_ids", "encoder_outputs")
 
 
-class Trie:
+class SharedPrefixes:
     """The distinct prefixes of sequences. The first row that has a prefix is its leader."""
 
     def __init__(self, tokens: Tensor, lengths: Tensor, input_count: int) -> None:
@@ -47,25 +47,25 @@ class Window(NamedTuple):
     """`[rows, steps, V]`."""
 
 
-def is_one_pass_cheaper(request: Request, trie: Trie) -> bool:
+def is_one_pass_cheaper(request: Request, shared: SharedPrefixes) -> bool:
     """With a gradient, each pass writes one for every weight, which a few tokens cannot make up for."""
-    rows, steps = trie.tokens.shape
-    return torch.is_grad_enabled() and rows * (request.prompt_length + steps) < 2 * _pass_cost(trie.tokens)
+    rows, steps = shared.tokens.shape
+    return torch.is_grad_enabled() and rows * (request.prompt_length + steps) < 2 * _pass_cost(shared.tokens)
 
 
-def forced_windows(prefill: Prefill, trie: Trie) -> Iterator[Window]:
+def forced_windows(prefill: Prefill, shared: SharedPrefixes) -> Iterator[Window]:
     """The model must read its cache as plain keys and values."""
-    model, tokens = prefill.model, trie.tokens
-    rows = sorted({*trie.leaders[0].values()})
-    places = {row: row // trie.copies for row in rows}
+    model, tokens = prefill.model, shared.tokens
+    rows = sorted({*shared.leaders[0].values()})
+    places = {row: row // shared.copies for row in rows}
     yield Window(0, rows, prefill.logits[[*places.values()], None])
 
     ((cache_name, prefilled),) = prefill.caches.items()
     cache = WindowCache(prefilled)
-    for start, end, rows in _cuts(prefill, trie):
-        parents = [places[trie.leaders[start - 1][row]] for row in rows]
+    for start, end, rows in _cuts(prefill, shared):
+        parents = [places[shared.leaders[start - 1][row]] for row in rows]
         places = {row: place for place, row in enumerate(rows)}
-        inputs = torch.tensor(rows) // trie.copies
+        inputs = torch.tensor(rows) // shared.copies
         cache.follow(inputs, torch.tensor(parents))
         prefill.request.adapters.follow(inputs)
         names = [name for name in _READ_AFTER_PROMPT if name in prefill.kwargs]
@@ -82,14 +82,14 @@ def _pass_cost(tensor: Tensor) -> int:
     return _PASS_ON_CPU if tensor.is_cpu else _PASS_ON_ACCELERATOR
 
 
-def _cuts(prefill: Prefill, trie: Trie) -> Iterator[tuple[int, int, list[int]]]:
+def _cuts(prefill: Prefill, shared: SharedPrefixes) -> Iterator[tuple[int, int, list[int]]]:
     """Each window's steps and rows. One ends when its repeats and padding would cost more than a new pass."""
     fixed_cost = _pass_cost(prefill.logits)
     encoded = prefill.kwargs.get("encoder_outputs")
     context = prefill.request.prompt_length + (0 if encoded is None else encoded[0].shape[1])
     start, rows, needed = 1, set[int](), 0
-    for step in range(1, len(trie.leaders)):
-        leaders = {*trie.leaders[step].values()}
+    for step in range(1, len(shared.leaders)):
+        leaders = {*shared.leaders[step].values()}
         slots = len(rows | leaders) * (step + 1 - start)
         cost = fixed_cost + _PER_CACHED_POSITION * len(leaders) * (context + step)
         is_too_large = slots > _MAX_PASSES_WORTH * cost and not torch.is_grad_enabled()
@@ -99,4 +99,4 @@ def _cuts(prefill: Prefill, trie: Trie) -> Iterator[tuple[int, int, list[int]]]:
         rows |= leaders
         needed += len(leaders)
     if rows:
-        yield start, len(trie.leaders), sorted(rows)
+        yield start, len(shared.leaders), sorted(rows)

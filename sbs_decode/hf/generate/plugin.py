@@ -1,4 +1,4 @@
-"""Two ways into `generate`: `install`, which teaches it `strategy`, and the `custom_generate` folder."""
+"""Two ways into `generate`: `install`, which adds `strategy` to it, and the `custom_generate` folder."""
 
 import functools
 import inspect
@@ -29,14 +29,14 @@ def install() -> None:
     """
     if hasattr(GenerationMixin.generate, _MARK):
         return
-    _teach_family(GenerationMixin)
+    _patch_subclasses(GenerationMixin)
 
     # Model classes load lazily, and many override `generate` in ways that would misread k.
-    def teach_new_subclass(cls: Any, **kwargs: Any) -> None:
+    def patch_new_subclass(cls: Any, **kwargs: Any) -> None:
         super(GenerationMixin, cls).__init_subclass__(**kwargs)
-        _teach_family(cls)
+        _patch_subclasses(cls)
 
-    GenerationMixin.__init_subclass__ = classmethod(teach_new_subclass)  # type: ignore[assignment]
+    GenerationMixin.__init_subclass__ = classmethod(patch_new_subclass)  # type: ignore[assignment]
 
 
 def custom_generate(*args: Any, model: Any, **kwargs: Any) -> Any:
@@ -61,12 +61,12 @@ def custom_generate(*args: Any, model: Any, **kwargs: Any) -> Any:
     return _generate(model, args[:1], arguments | {"strategy": strategy})
 
 
-def _teach_family(cls: Any) -> None:
+def _patch_subclasses(cls: Any) -> None:
     generate = vars(cls).get("generate")
     if inspect.isfunction(generate) and not vars(generate).get(_MARK):
         cls.generate = _with_strategy(generate, is_override=cls is not GenerationMixin)
     for subclass in cls.__subclasses__():
-        _teach_family(subclass)
+        _patch_subclasses(subclass)
 
 
 def _with_strategy(stock_generate: Callable[..., Any], is_override: bool) -> Callable[..., Any]:

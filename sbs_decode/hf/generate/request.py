@@ -108,8 +108,8 @@ class DecodingLoop:
         inputs_tensor: Tensor,
         **model_kwargs: Any,
     ) -> Any:
-        if self.output is not None or quirks(self.model).goes_on(self.model, self.arguments):
-            raise _goes_on(self.model)
+        if self.output is not None or quirks(self.model).needs_own_loop(self.model, self.arguments):
+            raise _has_later_stage(self.model)
         if input_ids.ndim != 2 or compat.has_own_loop(model):
             raise _own_loop(model)
         check_unchanged(generation_config, self.settings, self.model)
@@ -153,7 +153,7 @@ def with_request(model: Any, job: Callable[[Request], Result], arguments: dict[s
     if loop.output is None:
         raise _own_loop(model)
     if output is not loop.output and not quirks(model).loops_over_audio(model):
-        raise _goes_on(model)
+        raise _has_later_stage(model)
     return loop.result
 
 
@@ -223,7 +223,7 @@ def _own_loop(model: Any) -> UnsupportedError:
     return UnsupportedError(f"{type(model).__name__} has its own decoding loop, which cannot be replaced")
 
 
-def _goes_on(model: Any) -> UnsupportedError:
+def _has_later_stage(model: Any) -> UnsupportedError:
     return UnsupportedError(
         f"{type(model).__name__}.generate goes on after decoding, to another stage or other outputs, "
         "which a sample would lack: sample from its text model, or ask it for text only"

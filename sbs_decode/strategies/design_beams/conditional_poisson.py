@@ -38,14 +38,14 @@ class ConditionalPoissonPolicy(DesignPolicy):
     def parent_log_weights(self, beam: Nodes) -> Tensor:
         return beam.log_probs
 
-    def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
+    def draw(self, candidates: Candidates, noise_keys: Tensor) -> tuple[Units, Tensor]:
         # As x/(1+x) ≥ min(1, x)/2, c is at most that of a capped sample of 2k. Odds of 2/k seldom collide.
         k = candidates.k
         split = Split(candidates, 2 * k, min(_LIGHT_ODDS, 2 / k))
         trials = _Trials(split, k)
-        attempts = torch.zeros_like(keys)
+        attempts = torch.zeros_like(noise_keys)
         while True:
-            heavy, light, accepted = trials.propose(child_keys(keys, attempts))
+            heavy, light, accepted = trials.propose(child_keys(noise_keys, attempts))
             if accepted.all():
                 squares = self._light_squares(candidates, split)
                 return heavy.join(light), trials.log_marginals(light, squares)
@@ -84,11 +84,11 @@ class _Trials:
         self.cutoff_odds = (split.log_cutoff - anchor + shift).exp()
         """`[B, 1]`: c times the cutoff, which turns light weights into odds."""
 
-    def propose(self, keys: Tensor) -> tuple[Units, Units, Tensor]:
+    def propose(self, noise_keys: Tensor) -> tuple[Units, Units, Tensor]:
         """Heavy and light candidates, and whether `[B, 1]` to accept them as the draw."""
-        streams = child_keys(keys, torch.arange(4, device=keys.device))
+        streams = child_keys(noise_keys, torch.arange(4, device=noise_keys.device))
         heavy_keys, count_keys, light_keys, thinning_keys = streams.split(1, 1)
-        trials = torch.arange(min(_MAX_TRIALS, 4 * math.isqrt(self.k)), device=keys.device)
+        trials = torch.arange(min(_MAX_TRIALS, 4 * math.isqrt(self.k)), device=noise_keys.device)
         noise = uniform(child_keys(child_keys(heavy_keys, trials)[..., None], self.split.heavy.ids[:, None]))
         included = noise < self.logits.sigmoid()[:, None]
         seats = self.k - included.sum(-1)
@@ -129,6 +129,6 @@ def _log_poisson(count: Tensor, rate: Tensor) -> Tensor:
     return (count.xlogy(rate) - (count + 1).lgamma()).masked_fill(count < 0, -math.inf)
 
 
-def conditional_poisson_beam_search(engine: Engine, keys: Tensor, k: int) -> Samples:
+def conditional_poisson_beam_search(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
     """Draw k distinct sequences for each input, in prefix order, with unbiased weights."""
-    return ConditionalPoissonPolicy.run(engine, keys, k)
+    return ConditionalPoissonPolicy.run(engine, noise_keys, k)

@@ -27,17 +27,17 @@ class DesignPolicy(ABC):
         """`[B, k]`: the log of the product of each survivor's inclusion probabilities so far."""
 
     @classmethod
-    def run(cls, engine: Engine, keys: Tensor, k: int) -> Samples:
-        policy = cls(Nodes.roots(keys.to(engine.device), k))
-        samples = Samples.from_tree(beam_search(engine, keys, k, policy))
+    def run(cls, engine: Engine, noise_keys: Tensor, k: int) -> Samples:
+        policy = cls(Nodes.roots(noise_keys.to(engine.device), k))
+        samples = Samples.from_tree(beam_search(engine, noise_keys, k, policy))
         return replace(samples, log_weights=samples.log_probs - policy.log_inclusion)
 
     def __call__(self, beam: Nodes, next_tokens: NextTokens) -> Step:
-        keys = child_keys(beam.noise_keys[:, :1], beam.noise_keys.new_tensor(next_tokens.depth))
+        noise_keys = child_keys(beam.noise_keys[:, :1], beam.noise_keys.new_tensor(next_tokens.depth))
         # A draw from NaN need not end. The tree reports such a slot.
         rows = next_tokens.rows.where(next_tokens.predictions().largest_logits.isfinite(), -1)
         size = max(1, _BLOCKS_PER_CHUNK // (rows.shape[1] * next_tokens.blocks.size))
-        chunks = (field.split(size) for field in (rows, self.parent_log_weights(beam), keys))
+        chunks = (field.split(size) for field in (rows, self.parent_log_weights(beam), noise_keys))
         parts = [self._choose(next_tokens, *chunk) for chunk in zip(*chunks, strict=True)]
         parents, tokens, log_probs, log_marginals = map(torch.cat, zip(*parts, strict=True))
         self.log_inclusion = self.log_inclusion.gather(1, parents) + log_marginals
@@ -48,14 +48,14 @@ class DesignPolicy(ABC):
         """`[B, k]`: the weight that each slot shares out among its children."""
 
     @abstractmethod
-    def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
+    def draw(self, candidates: Candidates, noise_keys: Tensor) -> tuple[Units, Tensor]:
         """Up to k candidates in a list `[B, n]` with gaps, and their log inclusion probabilities."""
 
     def _choose(
-        self, next_tokens: NextTokens, rows: Tensor, log_weights: Tensor, keys: Tensor
+        self, next_tokens: NextTokens, rows: Tensor, log_weights: Tensor, noise_keys: Tensor
     ) -> tuple[Tensor, ...]:
         candidates = Candidates(rows, log_weights, next_tokens)
-        drawn, log_marginals = self.draw(candidates, keys)
+        drawn, log_marginals = self.draw(candidates, noise_keys)
         gaps_last = drawn.ids.masked_fill(~drawn.is_present, torch.iinfo(torch.int64).max)
         order = gaps_last.topk(candidates.k, largest=False).indices
         is_gap = ~drawn.is_present.gather(1, order)

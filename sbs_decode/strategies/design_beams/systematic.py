@@ -20,17 +20,17 @@ class SystematicPolicy(DesignPolicy):
     def parent_log_weights(self, beam: Nodes) -> Tensor:
         return beam.log_probs - self.log_inclusion
 
-    def draw(self, candidates: Candidates, keys: Tensor) -> tuple[Units, Tensor]:
+    def draw(self, candidates: Candidates, noise_keys: Tensor) -> tuple[Units, Tensor]:
         # A certain unit covers exactly one point of the line, so the others fall as they would without it.
         k = candidates.k
         split = Split(candidates, k)
         certain = Units(*(field[:, :k] for field in split.heavy))  # at -1e17, more can round to the cutoff
         seats = k - certain.is_present.sum(1, keepdim=True)
-        points = uniform(keys) + torch.arange(k, device=keys.device)
+        points = uniform(noise_keys) + torch.arange(k, device=noise_keys.device)
         drawn = certain.join(split.light_at(points / seats, seats))
         return drawn, (drawn.log_weights - split.log_cutoff).clamp(max=0)
 
 
-def systematic_beam_search(engine: Engine, keys: Tensor, k: int) -> Samples:
+def systematic_beam_search(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
     """Draw k distinct sequences for each input, in prefix order, with unbiased weights that sum to 1."""
-    return replace(SystematicPolicy.run(engine, keys, k), settings={"strategy": "systematic_beam"})
+    return replace(SystematicPolicy.run(engine, noise_keys, k), settings={"strategy": "systematic_beam"})

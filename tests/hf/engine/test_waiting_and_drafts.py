@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from architecture_checks import staggering
+from architecture_checks import mixing_depths
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_commands import tiny_tokenizer
@@ -44,7 +44,7 @@ def passes(monkeypatch):
         return run(runner, trie, prefixes, live)
 
     monkeypatch.setattr(TreeRunner, "_run", noted)
-    with staggering():
+    with mixing_depths():
         yield offsets
 
 

@@ -31,9 +31,9 @@ def passes_of(model, samples, **inputs):
 @given(st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=6, max_size=6))
 def test_a_leader_is_the_first_unfinished_row_with_the_same_input_and_prefix(rows):
     tokens = torch.tensor([row + [0] * (4 - len(row)) for row in rows])
-    trie = windows.Trie(tokens, torch.tensor([*map(len, rows)]), input_count=2)
-    assert len(trie.leaders) == max(map(len, rows))
-    for step, leaders in enumerate(trie.leaders):
+    shared = windows.SharedPrefixes(tokens, torch.tensor([*map(len, rows)]), input_count=2)
+    assert len(shared.leaders) == max(map(len, rows))
+    for step, leaders in enumerate(shared.leaders):
         prefixes = {index: (index // 3, row[:step]) for index, row in enumerate(rows) if len(row) > step}
         assert leaders == {
             index: min(other for other in prefixes if prefixes[other] == prefixes[index])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from architecture_checks import staggering
+from architecture_checks import mixing_depths
 from tokenizers import Tokenizer, decoders, models
 from toys import drawn, padded_batch, tiny_llama, tiny_t5
 
@@ -165,7 +165,7 @@ def test_a_stateless_processors_own_error_comes_through():
 )
 def test_processors_that_read_the_prompt_follow_rows_of_any_depths(settings):
     model = tiny_llama(6)
-    with staggering():
+    with mixing_depths():
         samples = sample(model, **padded_batch(model, PROMPTS), k=6, seed=0, max_new_tokens=5, **settings)
     for prompt, sequences, log_probs in zip(PROMPTS, drawn(samples), samples.log_probs.tolist(), strict=True):
         expected = [stock_log_prob(model, prompt, tokens, **settings) for tokens in sequences]

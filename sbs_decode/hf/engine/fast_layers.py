@@ -13,7 +13,7 @@ from sbs_decode.hf.engine.linear import fast_forwards, kind_of_products
 from sbs_decode.hf.quirks import is_llama_layer
 
 
-def make_lean(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
+def use_fast_layers(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> None:
     for clone, forward in fast_forwards(clones, checksums).items():
         vars(clone)["forward"] = forward
     if not all(weight.is_cpu for weight in checksums):

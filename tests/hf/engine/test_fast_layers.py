@@ -3,7 +3,7 @@
 import peft
 import pytest
 import torch
-from architecture_checks import staggering
+from architecture_checks import mixing_depths
 from tiny_models import random_prompts, tiny_model
 from toys import assert_rescores, padded_batch
 from transformers import AutoModelForSeq2SeqLM
@@ -17,14 +17,14 @@ from sbs_decode.hf import compat
 from sbs_decode.hf.engine import fused_layer, linear
 from sbs_decode.hf.engine.checksum import weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
-from sbs_decode.hf.engine.lean import make_lean
+from sbs_decode.hf.engine.fast_layers import use_fast_layers
 
 needs_onednn = pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
 
 
-def lean(module):
+def fast(module):
     clones = compat.shallow_copies([*module.modules()])
-    make_lean(clones, weight_checksums(module))
+    use_fast_layers(clones, weight_checksums(module))
     return clones[module]
 
 
@@ -37,16 +37,16 @@ def test_a_norm_is_at_least_as_accurate_as_the_stock_one(kind, dtype, spread):
     norm.weight.data = torch.randn(48).to(dtype)
     wide = states.double()
     exact = norm.weight.double() * wide / (wide.square().mean(-1, True) + 1e-4).sqrt()
-    assert "forward" in vars(lean(norm))
-    ours, stock = lean(norm)(states), norm(states)
+    assert "forward" in vars(fast(norm))
+    ours, stock = fast(norm)(states), norm(states)
     assert ours.dtype == stock.dtype
     assert (ours - exact).norm() <= (stock - exact).norm() + 1e-7 * exact.norm()
 
 
 def test_other_norms_and_mixed_dtypes_keep_their_own_code():
-    assert "forward" not in vars(lean(GemmaRMSNorm(8)))
+    assert "forward" not in vars(fast(GemmaRMSNorm(8)))
     norm, states = T5LayerNorm(8).bfloat16(), torch.randn(3, 8)
-    assert torch.equal(lean(norm)(states), norm(states))
+    assert torch.equal(fast(norm)(states), norm(states))
 
 
 @needs_onednn
@@ -75,7 +75,7 @@ def test_joined_layers_serve_any_inputs_in_any_order(monkeypatch):
     monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)
     attention = tiny_model("qwen2").model.layers[0].self_attn
     attention.k_proj.bias = None
-    clone, (first, second) = lean(optimize(attention)), torch.randn(2, 3, 32)
+    clone, (first, second) = fast(optimize(attention)), torch.randn(2, 3, 32)
     assert clone.q_proj.forward.product is clone.v_proj.forward.product
     for name, states in zip("qkvvqkq", [first, first, first, first, second, first, first], strict=True):
         output = getattr(clone, f"{name}_proj")(states)
@@ -84,7 +84,7 @@ def test_joined_layers_serve_any_inputs_in_any_order(monkeypatch):
         output.zero_()
 
     attention.v_proj.weight.data[0, 0] += 1
-    torch.testing.assert_close(lean(attention).v_proj(first), attention.v_proj(first))
+    torch.testing.assert_close(fast(attention).v_proj(first), attention.v_proj(first))
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def fused_steps(monkeypatch):
     monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)
     steps, rotation = [], fused_layer._rotation
     monkeypatch.setattr(fused_layer, "_rotation", lambda *args: steps.append(1) or rotation(*args))
-    with staggering():
+    with mixing_depths():
         yield steps
 
 
