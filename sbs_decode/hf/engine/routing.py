@@ -84,7 +84,7 @@ def _attention(
         _current.route
         and (output := _current.route(module, query, key, value, attention_mask, in_force)) is not None
     ):
-        return output, None
+        return output.contiguous(), None  # as the stock functions give it
     return compat.stock_attention(module, stock)(module, query, key, value, attention_mask, **options)
 
 
