@@ -1,6 +1,6 @@
 """The words, lines and tokenizer of the tiny models that the commands are tested on."""
 
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 WORDS = ["<pad>", "</s>", "a", "b", "c"]
@@ -18,6 +18,12 @@ def tiny_tokenizer():
         chat_template="{% for each in messages %}b {{ each.content }} {% endfor %}"
         "{% if add_generation_prompt %}c{% endif %}",
     )
+
+
+def letter_tokenizer():
+    letters = Tokenizer(models.BPE({letter: index for index, letter in enumerate("_.abcdef")}, []))
+    letters.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=letters)
 
 
 def draws(records):

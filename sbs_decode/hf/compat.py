@@ -233,6 +233,25 @@ def many_compilations() -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=256)
 
 
+def efficient_multiprocessors(keys: Tensor, values: Tensor) -> int:
+    """Those of the card, if its memory-efficient attention takes such keys and values. Otherwise 0."""
+    if not (keys.is_cuda and torch.version.cuda):
+        return 0
+    cuda = torch.backends.cuda
+    if not cuda.can_use_efficient_attention(cuda.SDPAParams(keys, keys, values, None, 0.0, False, False)):
+        return 0
+    return torch.cuda.get_device_properties(keys.device).multi_processor_count
+
+
+def efficient_attention(*tensors: Tensor, scale: float | None, with_totals: bool = False) -> Any:
+    """The output, and the log of each softmax's total, which is 0 where all is masked and has padding.
+
+    The public way to choose a kernel would choose it for all threads.
+    """
+    attend = _get(torch.ops.aten, "_scaled_dot_product_efficient_attention")
+    return attend(*tensors, with_totals, scale=scale)[:2]
+
+
 def has_onednn_bfloat16() -> bool:
     return _get(torch.ops.mkldnn, "_is_mkldnn_bf16_supported")()
 

@@ -26,8 +26,7 @@ def _signed(value: int) -> int:
 _INCREMENT = _signed(0x9E3779B97F4A7C15)
 _ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
 _MAX_KEPT_COUNT = 1024  # enough for the blocks of a million tokens
-_counts: dict[torch.device, Tensor] = {}
-_HALF_STEP = torch.tensor(2.0**-53, dtype=torch.float64, device="cpu")
+_constants: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
 
 def _top_bits(keys: Tensor, dropped: int) -> Tensor:
@@ -42,15 +41,20 @@ def child_keys(keys: Tensor, children: Tensor) -> Tensor:
 
 def first_child_keys(keys: Tensor, count: int) -> Tensor:
     """`[..., count]`: `child_keys` for children 0 to `count` - 1, in fewer operations."""
-    return _mix(keys[..., None].add(_from_one(count, keys.device), alpha=_INCREMENT))
+    if count > _MAX_KEPT_COUNT:
+        return child_keys(keys[..., None], torch.arange(count, device=keys.device))
+    return _mix(keys[..., None] + _constants_on(keys.device)[0][:count])
 
 
-def _from_one(count: int, device: torch.device) -> Tensor:
-    if torch.compiler.is_compiling() or count > _MAX_KEPT_COUNT:
-        return torch.arange(1, count + 1, device=device)
-    if device not in _counts:
-        _counts[device] = torch.arange(1, _MAX_KEPT_COUNT + 1, device=device)
-    return _counts[device][:count]
+def _constants_on(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The first multiples of the increment, and 2^-53.
+
+    A compiled step reads them as inputs. Inductor would compute the multiples in 32 bits.
+    """
+    if device not in _constants:
+        multiples = torch.arange(1, _MAX_KEPT_COUNT + 1, device=device) * _INCREMENT
+        _constants[device] = multiples, torch.full((), 2.0**-53, dtype=torch.float64, device=device)
+    return _constants[device]
 
 
 def _mix(mixed: Tensor) -> Tensor:
@@ -61,7 +65,7 @@ def _mix(mixed: Tensor) -> Tensor:
 
 def uniform(keys: Tensor) -> Tensor:
     """One float64 per key, uniform on the open interval (0, 1)."""
-    return torch.add(_HALF_STEP, _top_bits(keys, 12), alpha=2.0**-52)
+    return torch.add(_constants_on(keys.device)[1], _top_bits(keys, 12), alpha=2.0**-52)
 
 
 def resolve_seed(seed: Seed) -> int | list[int]:

@@ -30,6 +30,8 @@ class Step(NamedTuple):
     tokens: Tensor
     """The token that extends it, which is ignored if the slot was finished or is now empty."""
     pruned: tuple[Pruned, ...] = ()
+    finished: Tensor | None = None
+    """1 for the survivors that their token ends, if the stopping criteria have been asked already."""
 
     def grew(self, was_active: Tensor) -> Tensor:
         """Which survivors have gained a token, given which slots of the last beam were active."""

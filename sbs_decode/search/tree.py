@@ -82,9 +82,8 @@ class Tree(Table):
             parents = survivors[grew]
             prefixes = self.trie.children(self.prefixes[parents], step.tokens[grew])
             children = (field[grew] for field in step.nodes)
-            survivors[grew] = self._add(
-                self.searches[parents], parents, prefixes, self._ends(prefixes), *children
-            )
+            status = self._ends(prefixes, None if step.finished is None else step.finished[grew])
+            survivors[grew] = self._add(self.searches[parents], parents, prefixes, status, *children)
             self._drop_incomplete(survivors[grew])
         return survivors
 
@@ -166,9 +165,10 @@ class Tree(Table):
         links = {"searches": searches, "parents": parents, "prefixes": prefixes}
         return self._append(len(searches), status=status, **links, **scores)
 
-    def _ends(self, prefixes: Array) -> Array:
+    def _ends(self, prefixes: Array, is_finished: Array | None = None) -> Array:
         is_longest = self.trie.lengths[prefixes] == self.engine.max_length
-        is_finished = self.engine.rules.finished(self.trie, prefixes)
+        if is_finished is None:
+            is_finished = self.engine.rules.finished(self.trie, prefixes)
         return np.where(is_finished, FINISHED, np.where(is_longest, TRUNCATED, OPEN))
 
     def _drop_incomplete(self, nodes: Array) -> None:
@@ -202,7 +202,7 @@ def on_host(steps: list[tuple[Step, Any]]) -> list[Any]:
     tensors = [
         field
         for step, predictions in steps
-        for fields in (step.nodes, step[1:3], *step.pruned, predictions[:3])
+        for fields in (step.nodes, step[1:3], *step.pruned, step[4:], predictions[:3])
         for field in fields
         if field is not None
     ]
@@ -217,7 +217,7 @@ def on_host(steps: list[tuple[Step, Any]]) -> list[Any]:
 
     return [
         (
-            Step(Nodes(*taken(step.nodes)), *taken(step[1:3]), [*map(taken, step.pruned)]),  # type: ignore
+            Step(Nodes(*taken(step.nodes)), *taken(step[1:3]), [*map(taken, step.pruned)], *taken(step[4:])),  # type: ignore
             [*taken(predictions[:3]), predictions.watched],
         )
         for step, predictions in steps

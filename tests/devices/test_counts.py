@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import stand_in
 import torch
-from tiny_commands import tiny_tokenizer
+from tiny_commands import letter_tokenizer, tiny_tokenizer
 from tiny_models import observe, random_prompts, tiny_model
 from toys import EOS, padded_batch
 from transformers import AutoModelForSeq2SeqLM
 
-from sbs_decode import sample
+from sbs_decode import Grammar, sample
 from sbs_decode.hf.engine.tree_layers import Queries
 
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
@@ -98,10 +98,36 @@ def test_a_first_search_that_finds_k_texts_seldom_waits_either(monkeypatch):
     assert waits[1] - waits[0] <= 24 / 4
 
 
-@pytest.mark.parametrize("model_type", ["llama", "t5"])
-def test_decoding_attends_in_a_few_shapes(model_type, monkeypatch):
+ON_DEVICE = {
+    "repeats": {"repeats": 2},
+    "penalties": {"repetition_penalty": 1.3, "no_repeat_ngram_size": 3},
+    "stop strings": {"stop_strings": ["abcdefabcdef"], "tokenizer": letter_tokenizer()},
+}
+ON_HOST = {
+    "keys": {
+        "distinct_by": lambda text: text[:8],
+        "tokenizer": SimpleNamespace(decode=lambda ids, **_: str(ids[-1] % 5)),
+    },
+    "mask": {"prefix_allowed_tokens_fn": lambda _, ids: [4, 5] if len(ids) % 4 == 0 else [6]},
+    "grammar": {"grammar": Grammar.regex("[c-e]{50}"), "conditional": False, "tokenizer": letter_tokenizer()},
+}
+
+
+@pytest.mark.parametrize("name", ON_DEVICE)
+def test_settings_that_need_no_host_add_no_wait(name, monkeypatch):
+    with counted("llama", monkeypatch) as (model, machine):
+        cost_per_step(model, machine)
+        assert cost_per_step(model, machine, **ON_DEVICE[name])[1] == cost_per_step(model, machine)[1]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [("t5", "plain"), ("t5", "mask"), *(("llama", each) for each in ON_DEVICE | ON_HOST)],
+)
+def test_decoding_attends_in_a_few_shapes(model_type, name, monkeypatch):
     with counted(model_type, monkeypatch) as (model, machine):
-        for longest in (5, 11, 18):
-            run(model, (longest, 3), 40, k=4)
-    prefills = 3 * (3 if model.config.is_encoder_decoder else 1)
+        for longest in (5, 18):
+            run(model, (longest, 3), 24, k=4, **(ON_DEVICE | ON_HOST).get(name, {}))
+    prefills = 2 * (3 if model.config.is_encoder_decoder else 1)
+    print(f"{model_type}, {name}: {len(machine.attention_shapes) - prefills} shapes")
     assert len(machine.attention_shapes) <= prefills + 3

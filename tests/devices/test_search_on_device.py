@@ -7,7 +7,7 @@ import stand_in
 import torch
 from accelerate import dispatch_model
 from architecture_checks import assert_any_depths_agree, decoder_of
-from tiny_commands import tiny_tokenizer
+from tiny_commands import letter_tokenizer, tiny_tokenizer
 from tiny_models import observe, random_prompts, tiny_model
 from toys import EOS, drawn, markov_model, padded_batch, random_logits, tiny_llama
 from transformers import AutoModelForSeq2SeqLM
@@ -76,6 +76,9 @@ def test_a_search_that_outgrows_its_buffers(model_type, options, device):
             "stopping_criteria": [lambda ids, _: ids[:, -1] > 40],
         },
         {"repeats": 3},
+        {"repetition_penalty": 3.0, "no_repeat_ngram_size": 1, "repeats": 2},
+        {"exponential_decay_length_penalty": (2, 1.5), "eta_cutoff": 0.02, "no_repeat_ngram_size": 2},
+        {"stop_strings": ["a", "fb"], "tokenizer": letter_tokenizer(), "suppress_tokens": [*range(8, 48)]},
         {"k": 300, "max_new_tokens": 3},
         {"strategy": "systematic_beam"},
         {"strategy": "conditional_poisson_beam", "max_new_tokens": 3},
@@ -84,6 +87,10 @@ def test_a_search_that_outgrows_its_buffers(model_type, options, device):
 )
 def test_settings(settings, device):
     assert_agree(on_both("llama", device), **settings)
+
+
+def test_a_penalty_on_each_source(device):
+    assert_agree(on_both("t5", device), encoder_repetition_penalty=3.0, repetition_penalty=2.0)
 
 
 def test_a_wide_beam_shares_a_long_prompt(device):

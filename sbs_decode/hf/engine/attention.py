@@ -11,10 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sbs_decode.hf import compat
 from sbs_decode.hf.generate.groups import RowGroups
 
 # A shorter prompt costs less to treat as each row's own than to attend to in a second product.
 MIN_SHARED_PROMPT = 64
+_QUERIES_PER_BLOCK = 64  # of CUDA's memory-efficient kernel
+# Joining parts takes several small kernels, which a few short parts would not repay.
+_MIN_PARTS, _MIN_PART_LENGTH = 4, 1024
 
 
 class Own(Protocol):
@@ -40,17 +44,51 @@ class KeysAndValues(NamedTuple):
 
 
 def attend_shared(
-    query: Tensor, shared: KeysAndValues, mask: Tensor | None, groups: RowGroups, options: dict[str, Any]
+    query: Tensor,
+    shared: KeysAndValues,
+    mask: Tensor | None,
+    groups: RowGroups,
+    options: dict[str, Any],
+    multiprocessors: int = 0,
 ) -> Tensor:
-    """Attention on each input's keys, under a mask that `pool_mask` has arranged or that broadcasts."""
+    """Attention on each input's keys, under a mask that `pool_mask` has arranged or that broadcasts.
+
+    Given `multiprocessors` to keep busy, it takes CUDA's memory-efficient kernel, which needs a length that
+    is a power of two. torch would prefer cuDNN's on some cards, which makes a plan for each shape.
+    """
     queries = _pool(query.reshape(len(query), shared.keys.shape[1], -1, query.shape[-1]), groups)
     mask = None if mask is None else mask.to(query.device, query.dtype)
-    if options.get("softcap") is None and options.get("s_aux") is None:
+    is_plain = options.get("softcap") is None and options.get("s_aux") is None
+    if is_plain and multiprocessors and mask is not None and query.dtype == shared.keys.dtype:
+        output = _attend_in_parts(queries, shared, mask, options.get("scaling"), multiprocessors)
+    elif is_plain:
         output = F.scaled_dot_product_attention(queries, *shared, mask, scale=options.get("scaling"))
     else:
         scores = shared.scores(widen(queries))
         output = _weights(scores, mask, query, options).to(query.dtype) @ shared.values
     return _unpool(output, groups).reshape(len(query), 1, query.shape[1], -1)
+
+
+def _attend_in_parts(
+    queries: Tensor, shared: KeysAndValues, mask: Tensor, scale: float | None, multiprocessors: int
+) -> Tensor:
+    """The kernel launches a block for each input, head and 64 queries, however many the keys are.
+
+    Where those are too few for the card, parts of the keys pose as inputs. Their results are then weighed
+    by each part's share of the softmax.
+    """
+    (inputs, heads, count, _), length = queries.shape, shared.keys.shape[2]
+    blocks = inputs * heads * math.ceil(count / _QUERIES_PER_BLOCK)
+    parts = min(1 << (multiprocessors // blocks).bit_length() >> 1, length // _MIN_PART_LENGTH)
+    if parts < _MIN_PARTS:
+        return compat.efficient_attention(queries, *shared, mask.expand(-1, heads, count, -1), scale=scale)[0]
+    keys, values = (each.unflatten(2, (parts, -1)).transpose(1, 2).flatten(0, 1) for each in shared)
+    mask = mask.unflatten(3, (parts, -1)).movedim(3, 1).flatten(0, 1)
+    tensors = queries.repeat_interleave(parts, 0), keys, values, mask.expand(-1, heads, count, -1)
+    outputs, log_totals = compat.efficient_attention(*tensors, scale=scale, with_totals=True)
+    log_totals = log_totals[..., :count].masked_fill(mask.amax(3).isinf(), -math.inf)
+    shares = log_totals.unflatten(0, (inputs, parts)).softmax(1)
+    return (outputs.unflatten(0, (inputs, parts)) * shares[..., None]).sum(1).to(queries.dtype)
 
 
 def attend_own(

@@ -1,59 +1,63 @@
 """Where the masked cache gets its memory, and in which sizes."""
 
-from collections.abc import Hashable
-from typing import Any
+import math
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from torch import Tensor
 
 from sbs_decode.hf import compat
 
-_SPARE_SHAPES = 3
+# torch keeps CUDA graphs for each thread, and 2.11 only for the first that asks.
+_threads: dict[str, threading.Thread] = {}
 
 
 class Buffers:
-    """Of just the size that is asked for."""
+    """In powers of two, since an accelerator plans attention once for each shape."""
 
-    is_static = False
-    """Whether attention reads whole buffers, so that it takes few shapes."""
+    smallest = 32
     steps_ahead = 32
     """New buffers have room for at least this many steps."""
 
     def size(self, needed: int) -> int:
-        return needed
-
-    def zeros(self, name: Hashable, like: Tensor, *shape: int) -> Tensor:
-        """Entries that a mask hides are still multiplied, so they must be finite."""
-        return like.new_zeros(shape)
-
-    def give_back(self, name: Hashable, buffer: Tensor) -> None:
-        pass
-
-
-class BucketedBuffers(Buffers):
-    """In powers of two, since an accelerator plans attention once for each shape."""
-
-    is_static = True
-    smallest = 32
-
-    def size(self, needed: int) -> int:
         return max(self.smallest, 1 << (needed - 1).bit_length())
 
+    def zeros(self, name: Hashable, like: Tensor, *shape: int) -> Tensor:
+        """It may overwrite the last of that name. Entries that a mask hides must still be finite."""
+        return like.new_zeros(shape)
 
-class ReusedBuffers(BucketedBuffers):
-    """Kept from call to call, since a CUDA graph holds their addresses. Each new size costs a compilation."""
+
+class ReusedBuffers(Buffers):
+    """Kept from call to call, since a CUDA graph holds their addresses. Each new size costs a compilation.
+
+    All shapes of one name share the memory of the largest so far.
+    """
 
     smallest = 64
     steps_ahead = 128
 
     def __init__(self) -> None:
-        self._spare: dict[Hashable, dict[Any, Tensor]] = {}
+        self.kept: dict[Hashable, Tensor] = {}
+        self.has_failed = self._is_lent = False
 
     def zeros(self, name: Hashable, like: Tensor, *shape: int) -> Tensor:
-        buffer = self._spare.get(name, {}).pop((shape, like.dtype, like.device), None)
-        return compat.with_static_address(like.new_zeros(shape)) if buffer is None else buffer.zero_()
+        count, kept = math.prod(shape), self.kept.get(name)
+        if kept is None or len(kept) < count or (kept.dtype, kept.device) != (like.dtype, like.device):
+            kept = self.kept[name] = like.new_empty(count)
+        return compat.with_static_address(kept[:count].view(shape).zero_())
 
-    def give_back(self, name: Hashable, buffer: Tensor) -> None:
-        spare = self._spare.setdefault(name, {})
-        spare[buffer.shape, buffer.dtype, buffer.device] = buffer
-        if len(spare) > _SPARE_SHAPES:
-            del spare[next(iter(spare))]
+    @contextmanager
+    def lent(self) -> Iterator["ReusedBuffers | None"]:
+        """To one search at a time, in the first thread that asked for any. All others get None."""
+        thread = threading.current_thread()
+        if _threads.setdefault("graphs", thread) is not thread or self._is_lent or self.has_failed:
+            yield None
+            return
+        self._is_lent = True
+        try:
+            yield self
+        finally:
+            self._is_lent = False
+            if self.has_failed:
+                self.kept.clear()

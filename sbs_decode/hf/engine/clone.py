@@ -45,6 +45,10 @@ def has_dynamic_rope(module: nn.Module) -> bool:
     return "dynamic" in str(vars(module).get("rope_type"))
 
 
+def changes_frequencies(module: nn.Module) -> bool:
+    return has_dynamic_rope(module) or "longrope" in str(vars(module).get("rope_type"))
+
+
 def _forget_longer_passes(rotary: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     """Dynamic frequencies stay at those of the longest pass so far, until a short one resets them."""
 
@@ -70,7 +74,7 @@ def _clone(modules: list[nn.Module], checksums: Checksums | None) -> nn.Module:
             state["config"] = _own_copy(state["config"], configs)
         if "generation_config" in state:
             state["generation_config"] = copy.copy(state["generation_config"])
-        if "rope_type" in state:  # LongRoPE overwrites its frequencies in place
+        if changes_frequencies(module):  # LongRoPE overwrites them in place
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(clone, name, buffer.clone())
     _prefer_sdpa(modules, [*configs.values()])

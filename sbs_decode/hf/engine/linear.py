@@ -42,6 +42,11 @@ def pack_weights(model: nn.Module) -> None:
         _pack(layers, checksums)
 
 
+def drop_packed_weights(model: nn.Module) -> None:
+    for module in model.modules():
+        _packed.pop(module, None)
+
+
 def fast_forwards(clones: dict[nn.Module, nn.Module], checksums: Checksums) -> dict[nn.Module, Any]:
     """A `forward` without gradient for the clone of each suitable layer."""
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sbs_decode.hf import compat
 from sbs_decode.hf.engine.attention import KeysAndValues, additive, attend_shared, pool_mask
 from sbs_decode.hf.engine.buffers import Buffers
 from sbs_decode.hf.engine.prefill import Prefill, Read
@@ -16,61 +17,37 @@ from sbs_decode.hf.engine.tree_layers import Queries, SourceLayer, TreeLayer, ta
 from sbs_decode.hf.generate.groups import RowGroups
 from sbs_decode.search.table import Array
 
+# Each query meets the entries of all its input's rows, so the work is quadratic in them.
+MAX_MASKED_ROWS = 256
+
 
 class MaskedCache(TreeCache):
     """The prompt's entries come first, and `used` counts all so far."""
 
     def __init__(self, prefill: Prefill, rows_per_input: int, buffers: Buffers) -> None:
-        self.buffers = buffers
+        self.buffers, self._grid_width = buffers, min(rows_per_input, MAX_MASKED_ROWS)
         self._spare = rows_per_input * min(buffers.steps_ahead, prefill.request.max_new_tokens)
         super().__init__(prefill)
-        self._row_of_input = torch.arange(self.batch_size, device=self.device)
-
-    def __del__(self) -> None:
-        by_kind: dict[str, list[Any]] = {"tree": self.layers, "source": self.source_layers}
-        for kind, layers in by_kind.items():
-            for index, layer in enumerate(layers):
-                for part, buffer in enumerate(layer.entries):
-                    self.buffers.give_back((kind, index, part), buffer)
 
     @property
     def capacity(self) -> int:
         return self.layers[0].entries[0].shape[1]
 
     def clear(self) -> None:
-        self.used, self._widest = self.prompt_length + 1, 0
+        self.used = self.prompt_length + 1
 
     def needs_room(self, inputs: Array) -> bool:
-        """Also when the beam has narrowed, since its queries would go on reading the others' entries."""
-        width = np.bincount(inputs).max()
-        self._widest = max(self._widest, width)
-        return bool(self.used + width > self.capacity or 2 * width <= self._widest)
+        return bool(self.used + np.bincount(inputs).max() > self.capacity)
 
     def make_room(self, inputs: Array, kept_inputs: Tensor, kept: Tensor) -> Tensor:
-        self._widest = int(np.bincount(inputs).max())
-        return self.compact(self._row_of_input[kept_inputs], kept, self._widest)
+        return self.compact(kept_inputs, kept, int(np.bincount(inputs).max()))
 
     def add(self, inputs: Tensor) -> Tensor:
-        groups = self._group(inputs)
-        return groups.columns + self.reserve(groups)
-
-    def places(self, entries: Tensor) -> Tensor:
-        return entries.add(self.queries.groups.inputs, alpha=self.capacity)
-
-    def _group(self, inputs: Tensor) -> RowGroups:
-        """Group rows by input, after moving those inputs to the front, so that the others cost nothing."""
-        rows = self._row_of_input[inputs]
-        is_present = rows.bincount(minlength=self.batch_size) > 0
-        count = int(is_present.sum())
-        if not is_present[:count].all():
-            gaps, movers = (~is_present[:count]).nonzero()[:, 0], is_present[count:].nonzero()[:, 0] + count
-            targets, sources = torch.cat([gaps, movers]), torch.cat([movers, gaps])
-            stored = [each[:, : self.used] for layer in self.layers for each in layer.entries]
-            for entries in (*stored, *(each for layer in self.source_layers for each in layer.entries)):
-                entries[targets.to(entries.device)] = entries[sources.to(entries.device)]
-            moved = torch.arange(self.batch_size, device=self.device).index_copy_(0, sources, targets)
-            self._row_of_input, rows = moved[self._row_of_input], moved[rows]
-        return RowGroups(rows, count)
+        """The queries are padded to those of a full beam, or if they are more, to a power of two."""
+        width = int(inputs.bincount().max())
+        padded = self._grid_width if width <= self._grid_width else self.buffers.size(width)
+        groups = RowGroups(inputs, self.batch_size, padded)
+        return groups.columns + self.reserve(groups, width)
 
     def compact(self, rows: Tensor, kept: Tensor, width: int) -> Tensor:
         """Make room for `width` entries in each row by dropping all but those `kept`, and renumber those."""
@@ -81,12 +58,11 @@ class MaskedCache(TreeCache):
         self._move((~is_kept).int().argsort(stable=True)[:, : int(numbers.max()) + 1], width)
         return numbers[rows, kept]
 
-    def reserve(self, groups: RowGroups) -> int:
+    def reserve(self, groups: RowGroups, width: int) -> int:
         """The first of the entries that the next pass fills. Each row takes that plus its column."""
-        self.used += groups.width
+        self.used += width
         self.queries.groups = groups
-        self.queries.width = self.capacity if self.buffers.is_static else self.used
-        return self.used - groups.width
+        return self.used - width
 
     def _tree_layer(self, read: Read) -> "MaskedLayer":
         entries, used = [], self.prompt_length + 1
@@ -102,17 +78,18 @@ class MaskedCache(TreeCache):
         inputs, _, length, _ = parts[0].shape
         spare = self.buffers.size(length) - length
         parts = [F.pad(each, (0, 0, 0, spare)) for each in parts]
-        if read.visible is not None or self.buffers.is_static:
-            visible = parts[0].new_ones(length, dtype=torch.bool) if read.visible is None else read.visible
-            parts.append(
-                additive(F.pad(visible.expand(inputs, -1), (0, spare))[:, None, None], parts[0].dtype)
-            )
+        visible = parts[0].new_ones(length, dtype=torch.bool) if read.visible is None else read.visible
+        parts.append(additive(F.pad(visible.expand(inputs, -1), (0, spare))[:, None, None], parts[0].dtype))
         name = "source", len(self.source_layers)
         entries = [
             self.buffers.zeros((*name, part), each, *each.shape).copy_(each)
             for part, each in enumerate(parts)
         ]
-        return SourceLayer(self.queries, read, entries)
+        layer = SourceLayer(self.queries, read, entries)
+        layer.multiprocessors = min(
+            1, compat.efficient_multiprocessors(*entries[:2])
+        )  # parts would be copies
+        return layer
 
     def _move(self, kept: Tensor, width: int) -> None:
         """Move the entries `kept` `[inputs, n]` to the front, or to larger buffers."""
@@ -126,7 +103,6 @@ class MaskedCache(TreeCache):
                 if capacity > old.shape[1]:
                     name = "tree", index, part
                     layer.entries[part] = self.buffers.zeros(name, old, len(old), capacity, *old.shape[2:])
-                    self.buffers.give_back(name, old)
                 layer.entries[part][:, : self.used] = moved
 
 
@@ -136,23 +112,24 @@ class MaskedLayer(TreeLayer):
     def __init__(self, queries: Queries, read: Read, entries: list[Tensor]) -> None:
         super().__init__(queries, read, entries[1])
         self.entries = entries
+        self.multiprocessors = compat.efficient_multiprocessors(*(each.transpose(1, 2) for each in entries))
 
     def store(self, keys: Tensor, values: Tensor) -> None:
         for entries, states in zip(self.entries, (keys, values), strict=True):
-            places = self.queries.places.to(entries.device)
-            entries.flatten(0, 1).index_copy_(0, places, states[:, :, 0].to(entries.dtype))
+            # Inductor would copy the whole buffer for a write through a view.
+            index = self.queries.groups.inputs.to(entries.device), self.queries.places.to(entries.device)
+            entries.index_put_(index, states[:, :, 0].to(entries.dtype))
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
-        groups, width = self.queries.groups, self.queries.width
-        shared = KeysAndValues(*(each[: groups.batch_size, :width].transpose(1, 2) for each in self.entries))
+        shared = KeysAndValues(*(each.transpose(1, 2) for each in self.entries))
         mask = self.queries.shared(self, options.get("position_bias"))
-        return attend_shared(query, shared, mask, groups, options)
+        return attend_shared(query, shared, mask, self.queries.groups, options, self.multiprocessors)
 
     def prepare(self, bias: Tensor | None) -> Tensor:
         """The mask that shows each query its path, with any position bias added."""
         queries, dtype, group = self.queries, self.entries[0].dtype, self.query_heads // self.key_heads
         paths, heads = queries.visible_paths(self.window), group if bias is None else self.query_heads
-        mask = paths.new_full((len(paths), heads, queries.width), -math.inf, dtype=dtype)
+        mask = paths.new_full((len(paths), heads, self.entries[0].shape[1]), -math.inf, dtype=dtype)
         index = paths[:, None].expand(-1, heads, -1)
         if bias is None:
             mask.scatter_(2, index, 0.0)

@@ -74,9 +74,6 @@ class PoolCache(TreeCache):
             self.queries.groups = RowGroups(inputs, self.batch_size)
         return entries
 
-    def places(self, entries: Tensor) -> Tensor:
-        return entries
-
     @property
     def _first_entry(self) -> int:
         return 1 + self.batch_size * self.prompt_length * (self.prompt_length < MIN_SHARED_PROMPT)

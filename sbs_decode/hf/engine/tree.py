@@ -123,7 +123,7 @@ class TreeRunner(Generic[Cache]):
     ) -> Tensor:
         """The `routed` pass over one token `[N, 1]` per row, with the other fields of `Queries`."""
         queries = self.cache.queries
-        queries.places, queries.prepared = self.cache.places(entries), {}
+        queries.places, queries.prepared = entries, {}
         queries.paths, queries.length, queries.depth_offsets = paths, length, depth_offsets
         # The model hands a 4D mask on as it is, and the route has its own.
         side = "decoder_" if self.model.config.is_encoder_decoder else ""

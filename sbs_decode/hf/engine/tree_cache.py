@@ -65,10 +65,6 @@ class TreeCache(ABC):
         """The entries that the next pass fills, one for each row, given its input."""
 
     @abstractmethod
-    def places(self, entries: Tensor) -> Tensor:
-        """Where the layers store those entries."""
-
-    @abstractmethod
     def _tree_layer(self, read: Read) -> TreeLayer: ...
 
     @abstractmethod

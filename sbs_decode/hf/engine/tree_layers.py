@@ -22,9 +22,7 @@ class Queries:
     inputs: Tensor
     groups: RowGroups
     places: Tensor
-    """`[N]`: where each row's new entry goes, counted through all inputs."""
-    width: int
-    """For the masked cache: how many entries of each input a mask covers."""
+    """`[N]`: the entry that each row fills."""
     paths: Tensor
     """`[N, L]`"""
     length: int | Tensor
@@ -100,15 +98,17 @@ class TreeLayer(RoutedLayer):
 class SourceLayer(RoutedLayer):
     """One layer's keys and values of the source, `[inputs, heads, length, depth]`, and any mask on them."""
 
+    multiprocessors = 0
+
     def __init__(self, queries: Queries, read: Read, entries: list[Tensor]) -> None:
         super().__init__(queries, read, entries[1])
         self.entries = entries
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
         # T5 passes a position bias here too, but one of zeros.
-        groups = self.queries.groups
-        keys, values, *mask = (each[: groups.batch_size] for each in self.entries)
-        return attend_shared(query, KeysAndValues(keys, values), mask[0] if mask else None, groups, options)
+        keys, values, *masks = self.entries
+        shared, mask = KeysAndValues(keys, values), masks[0] if masks else None
+        return attend_shared(query, shared, mask, self.queries.groups, options, self.multiprocessors)
 
 
 def taken(layer: Any) -> list[Tensor]:

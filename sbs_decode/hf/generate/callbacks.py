@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -40,6 +39,15 @@ _READ_SOURCE = {
     "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size",
     "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
 }
+# Of all these, the ones that are a few tensor operations, and so can run on every row of a grid.
+ON_DEVICE = (
+    transformers.EncoderRepetitionPenaltyLogitsProcessor,
+    transformers.EtaLogitsWarper,
+    transformers.ExponentialDecayLengthPenalty,
+    transformers.NoRepeatNGramLogitsProcessor,
+    transformers.RepetitionPenaltyLogitsProcessor,
+    transformers.StopStringCriteria,
+)
 _CUTS: dict[type, Callable[[Tensor, Any], Tensor]] = {
     transformers.MinPLogitsWarper: lambda scores, warper: cuts.min_p(scores, warper.min_p),
     transformers.TopPLogitsWarper: lambda scores, warper: cuts.top_p(scores, warper.top_p),
@@ -82,7 +90,7 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
 
 def _on_last_tokens(criterion: Any) -> Callback:
     def stops(rows: Rows, scores: None) -> Tensor:
-        columns = rows.tensor(rows.lengths[:, None] + np.arange(-criterion.maximum_token_len, 0))
+        columns = rows.ends + torch.arange(-criterion.maximum_token_len, 0, device=rows.ids.device)
         # It takes an id past its vocabulary for a token that matches nothing.
         return criterion(rows.ids.gather(1, columns.clamp(min=0)).masked_fill(columns < 0, 2**31), None)
 
@@ -100,11 +108,13 @@ def _without_padding(processor: Any, request: Request) -> Callback | None:
     if type(processor) is not transformers.RepetitionPenaltyLogitsProcessor:
         return _per_input([processor] * len(starts), starts) if any(starts) else _per_input([processor], [0])
 
+    firsts = torch.tensor(starts).to(request.prompts.device)[:, None]
+
     def penalised(rows: Rows, scores: Tensor) -> Tensor:
         """It does not count how often a token occurs, so a row's own tokens can pad it."""
-        first, last = np.array(starts)[rows.inputs, None], rows.lengths[:, None] - 1
-        columns = np.arange(rows.lengths.max()).clip(first, last)
-        return processor(rows.ids.gather(1, rows.tensor(columns)), widened(scores))
+        columns = torch.arange(rows.ids.shape[1], device=firsts.device)
+        columns = columns.clamp(firsts[rows.input_index], rows.ends - 1)
+        return processor(rows.ids.gather(1, columns), widened(scores))
 
     return penalised
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sbs_decode.hf.generate.groups import FullGrid
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.search.prefixes import Trie
 from sbs_decode.search.table import Array
@@ -25,7 +26,16 @@ class Rows:
     def ids(self) -> Tensor:
         """`[N, L]`, padded on the right."""
         tokens = self.trie.tokens[self.trie.paths(self.prefixes)[:, 1:]]
-        return torch.cat([self._prompts[self.tensor(self.inputs)], self.tensor(tokens)], 1)
+        return torch.cat([self._prompts[self.input_index], self.tensor(tokens)], 1)
+
+    @cached_property
+    def input_index(self) -> Tensor:
+        return self.tensor(self.inputs)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        """`[N, 1]`: the lengths."""
+        return self.tensor(self.lengths[:, None])
 
     def tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._prompts.device)
@@ -47,6 +57,22 @@ class Rows:
                 result
             )
         return result
+
+
+class GridRows(Rows):
+    """As many rows for each input, all of one length. Nothing about them is copied to or from the device."""
+
+    def __init__(self, ids: Tensor, grid: FullGrid) -> None:
+        self.ids, self.input_index, self.ends = ids, grid.inputs, ids.new_full((len(ids), 1), ids.shape[1])
+        self.inputs, self._width = np.arange(len(ids)) // grid.width, grid.width
+
+    def by_length(
+        self, call: Callable[[Tensor, Any, Array], Tensor], scores: Any, by_input: bool = False
+    ) -> Tensor:
+        if not by_input:
+            return call(self.ids, scores, self.inputs)
+        parts = (slice(start, start + self._width) for start in range(0, len(scores), self._width))
+        return torch.cat([call(self.ids[part], scores[part], self.inputs[part]) for part in parts])
 
 
 Callback = Callable[[Rows, Any], Tensor]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, TemperatureLogitsWarper
 
-from sbs_decode.hf.generate.callbacks import adapt
+from sbs_decode.hf.generate.callbacks import ON_DEVICE, adapt
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.generate.rows import Rows
 from sbs_decode.hf.generate.stock_processors import reads_no_tokens
@@ -29,28 +29,30 @@ class RequestRules:
         criteria = [
             each for each in request.criteria if type(each) not in (EosTokenCriteria, MaxLengthCriteria)
         ]
-        self.reads_tokens = bool(criteria) or not all(map(reads_no_tokens, self.processors))
-        self._processors, self._criteria = (
+        self.adapted, self.criteria = (
             [adapt(each, request, k) for each in callbacks] for callbacks in (self.processors, criteria)
         )
         self.user_callbacks = [
-            each for each in (*self._processors, *self._criteria) if isinstance(each, UserCallback)
+            each for each in (*self.adapted, *self.criteria) if isinstance(each, UserCallback)
         ]
+        readers = [each for each in (*self.processors, *criteria) if not reads_no_tokens(each)]
+        self.reads_tokens = bool(readers)
+        self.needs_host = bool(self.user_callbacks) or any(type(each) not in ON_DEVICE for each in readers)
 
     def scores(self, trie: Trie, prefixes: Array, logits: Tensor) -> Tensor:
-        if self._processors:
+        if self.adapted:
             rows, logits = Rows(self._request, trie, prefixes), logits.to(self._request.prompts.device)
-            for process in self._processors:
+            for process in self.adapted:
                 logits = process(rows, logits)
         return logits
 
     def finished(self, trie: Trie, prefixes: Array) -> Array:
         verdicts = (trie.tokens[prefixes, None] == self.eos_tokens).any(1)
-        if self._criteria:
+        if self.criteria:
             distinct, places = np.unique(prefixes, return_inverse=True)
             rows = Rows(self._request, trie, distinct)
             verdicts |= (
-                torch.stack([stops(rows, None) for stops in self._criteria]).any(0).cpu().numpy()[places]
+                torch.stack([stops(rows, None) for stops in self.criteria]).any(0).cpu().numpy()[places]
             )
         return verdicts
 

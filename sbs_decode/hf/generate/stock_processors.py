@@ -30,6 +30,18 @@ class Ban:
         return scores.index_fill_(1, self.tokens, -math.inf)
 
 
+_SORTING = {"top_p": stock.TopPLogitsWarper, "mass": stock.TypicalLogitsWarper}
+
+
+@torch.library.custom_op("sbs_decode::sorted_cut", mutates_args=())
+def _sorted_cut(scores: Tensor, setting: str, mass: float, filter_value: float, least: int) -> Tensor:
+    """Inductor leaves this whole. That of torch 2.11 fails on a running sum over the vocabulary."""
+    cut: Any = _SORTING[setting](mass, filter_value, least)
+    return cut(None, scores).contiguous()
+
+
+_sorted_cut.register_fake(lambda scores, *_: scores.new_empty(scores.shape))
+
 _OF_SCORES = (
     stock.EpsilonLogitsWarper,
     stock.InfNanRemoveLogitsProcessor,
@@ -86,8 +98,14 @@ def processed(scores: Tensor, processors: list[Any], length: int) -> Tensor:
     """Run processors that read no tokens, for rows of `length` tokens."""
     ids = scores.new_empty((), dtype=torch.long).expand(len(scores), length)  # only their shape is read
     for process in processors:
-        is_exact = isinstance(process, Ban | Bias)  # adding a bias widens the scores too
-        scores = process(ids, scores if is_exact else widened(scores))
+        if not isinstance(process, Ban | Bias):  # adding a bias widens the scores too
+            scores = widened(scores)
+        if torch.compiler.is_compiling() and type(process) in _SORTING.values():
+            setting = "top_p" if hasattr(process, "top_p") else "mass"
+            limits = float(getattr(process, setting)), process.filter_value, process.min_tokens_to_keep
+            scores = _sorted_cut(scores, setting, *limits)
+        else:
+            scores = process(ids, scores)
     return scores
 
 

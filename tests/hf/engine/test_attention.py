@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
+from sbs_decode.hf import compat
 from sbs_decode.hf.engine.attention import (
     KeysAndValues,
     additive,
@@ -20,7 +21,7 @@ from sbs_decode.hf.engine.attention import (
     widen,
 )
 from sbs_decode.hf.engine.gathering import Gathered, Pattern, Table
-from sbs_decode.hf.generate.groups import RowGroups
+from sbs_decode.hf.generate.groups import FullGrid, RowGroups
 
 
 def ours(query, shared, own, mask, inputs, **options):
@@ -123,3 +124,24 @@ def test_gathering_in_half_precision_is_more_accurate_than_eager_attention(dtype
         SimpleNamespace(num_key_value_groups=3, training=False), query, *copies, None, 1 / 8
     )
     assert (output - exact).norm() <= min(1.4 * (stock - exact).norm(), (eager - exact).norm())
+
+
+@pytest.mark.parametrize(
+    ("inputs", "length", "launched"),
+    [(1, 32768, 32), (1, 4096, 4), (3, 16384, 48), (1, 2048, 1), (20, 4096, 20)],
+)
+def test_long_keys_are_split_while_the_card_is_idle(inputs, length, launched, monkeypatch):
+    def kernel(query, keys, values, mask, scale, with_totals=False):
+        assert len(query) == launched
+        assert keys.data_ptr() == shared.keys.data_ptr()
+        scores = query @ keys.mT / 2 + mask
+        return scores.softmax(-1).nan_to_num() @ values, scores.logsumexp(-1).nan_to_num(neginf=0.0)
+
+    monkeypatch.setattr(compat, "efficient_attention", kernel)
+    torch.manual_seed(0)
+    shared = KeysAndValues(*torch.randn(2, inputs, length, 2, 4).transpose(2, 3))
+    groups, query = FullGrid(inputs, 3, torch.device("cpu")), torch.randn(3 * inputs, 4, 1, 4)
+    mask = torch.rand(len(query), 1, 1, length) < 4 / length  # most parts show a row nothing
+    mask[..., 0] = True
+    arguments = query, shared, pool_mask(additive(mask, query.dtype), 4, 2, groups), groups, {}
+    torch.testing.assert_close(attend_shared(*arguments, multiprocessors=132), attend_shared(*arguments))

@@ -1,19 +1,25 @@
 """The step that `optimize` compiles for CUDA, here compiled for the CPU."""
 
 import gc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from architecture_checks import preferring
-from tiny_commands import tiny_tokenizer
+from tiny_commands import letter_tokenizer, tiny_tokenizer
 from tiny_models import random_prompts, tiny_model
-from toys import EOS, drawn, padded_batch
+from torch.multiprocessing.reductions import StorageWeakRef
+from toys import EOS, drawn, padded_batch, tiny_llama
 from transformers import AutoModelForSeq2SeqLM
 
 from sbs_decode import optimize, sample
 from sbs_decode.hf import compat
-from sbs_decode.hf.engine import fixed_rows
+from sbs_decode.hf.engine import fixed_rows, optimizing
 from sbs_decode.hf.engine import plan as engine
+
+pytestmark = pytest.mark.filterwarnings("error:the step could not be compiled")
 
 SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
 SETTINGS = {"k": 4, "seed": 0, "max_new_tokens": 10, "temperature": 0.7}
@@ -84,14 +90,82 @@ def test_references_of_different_lengths_are_followed_in_one_graph(as_on_cuda):
 def test_each_replay_writes_into_the_same_memory(as_on_cuda):
     """A CUDA graph holds the addresses of the cache."""
     model, addresses = optimize(tiny_model("t5", **SEQ2SEQ)), []
-    as_on_cuda(model, random_prompts(3, 3))
-    gc.collect()  # the compiler's leftovers hold that call's cache
-    for lengths in [(2, 5), (9, 3)]:
+    for lengths in [(3, 3), (2, 5), (9, 3)]:
         as_on_cuda(model, random_prompts(*lengths))
         buffers = [each for each in as_on_cuda.replays[-1] if each.ndim == 4 and each.numel() > 100]
         addresses.append([each.data_ptr() for each in buffers])
     assert len(addresses[0]) >= 8
-    assert addresses[0] == addresses[1]
+    assert addresses[0] == addresses[1] == addresses[2]
+
+
+def test_only_the_largest_cache_is_kept_and_it_can_be_freed(as_on_cuda):
+    model, sizes = optimize(tiny_model("llama")), []
+    for lengths in [(3,), (3, 4, 5), (3, 4)]:
+        prompts = random_prompts(*lengths)
+        assert_same_as_plain(as_on_cuda(model, prompts), model, prompts)
+        sizes.append(sum(each.nbytes for each in optimizing._graph_buffers[model].kept.values()))
+    assert sizes[1] == sizes[2] == 3 * sizes[0]
+
+    memory = [
+        StorageWeakRef(each.untyped_storage()) for each in optimizing._graph_buffers[model].kept.values()
+    ]
+    as_on_cuda.replays.clear()
+    as_on_cuda.graphs.clear()
+    as_on_cuda(optimize(model, enabled=False), prompts)
+    gc.collect()
+    assert all(each.expired() for each in memory)
+    assert not as_on_cuda.replays
+
+
+@pytest.mark.parametrize("good_steps", [None, 0, 3])
+def test_a_failure_to_compile_or_replay_costs_one_warning(good_steps, as_on_cuda, monkeypatch):
+    def backend(graph, example_inputs):
+        def replay(*inputs):
+            steps.append(graph(*inputs))  # it fails after it has written to the cache
+            if len(steps) > good_steps:
+                raise RuntimeError("no such kernel")
+            return steps[-1]
+
+        if good_steps is None:
+            raise RuntimeError("no such kernel")
+        return replay
+
+    model, prompts, steps = optimize(tiny_model("llama")), random_prompts(3, 4), []
+    monkeypatch.setattr(fixed_rows, "COMPILE_OPTIONS", {"backend": backend})
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        for _ in range(2):
+            assert_same_as_plain(as_on_cuda(model, prompts), model, prompts)
+    assert ["no such kernel" in str(each.message) for each in caught] == [True]
+    assert not optimizing._graph_buffers[model].kept
+
+
+def test_a_second_thread_runs_uncompiled(as_on_cuda):
+    model, prompts = optimize(tiny_model("llama")), random_prompts(3, 4)
+    as_on_cuda(model, prompts)
+    as_on_cuda.replays.clear()
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_as_plain(pool.submit(as_on_cuda, model, prompts).result(), model, prompts)
+    assert not as_on_cuda.replays
+
+
+def test_a_search_inside_a_search_leaves_its_cache_alone(as_on_cuda):
+    model, prompts, inner = optimize(tiny_model("llama")), random_prompts(3, 4), []
+
+    def accept(index, text):
+        inner.append(inner or as_on_cuda(model, random_prompts(9, 2)))
+        return text.count("1") % 3 == 0
+
+    settings = {"accept": accept, "tokenizer": SimpleNamespace(decode=lambda ids, **_: str(ids))}
+    ours = as_on_cuda(model, prompts, **settings)
+    assert drawn(ours) == drawn(sample(model, **padded_batch(model, prompts), **SETTINGS | settings))
+
+
+def test_repeats_and_stop_strings_are_compiled_too(as_on_cuda):
+    model, prompts = optimize(tiny_llama()), [[2, 3], [3]]
+    settings = {"repeats": 3, "stop_strings": ["ba"], "tokenizer": letter_tokenizer(), "eos_token_id": None}
+    samples = as_on_cuda(model, prompts, **settings)
+    assert_same_as_plain(samples, model, prompts, **settings)
+    assert samples.lengths.min() < samples.lengths.max() <= len(as_on_cuda.replays) + 1
 
 
 def test_changed_weights_need_no_new_graph(as_on_cuda):
@@ -119,6 +193,15 @@ def test_a_long_search_compacts_its_cache_between_replays(as_on_cuda):
 def test_a_python_callback_takes_the_uncompiled_path(settings, as_on_cuda):
     model, prompts = optimize(tiny_model("llama")), random_prompts(3, 4)
     assert_same_as_plain(as_on_cuda(model, prompts, **settings), model, prompts, **settings)
+    assert not as_on_cuda.graphs
+
+
+def test_frequencies_that_each_call_must_copy_are_not_compiled(as_on_cuda):
+    """Their new address would record the CUDA graph again."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, "factor": 2.0}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    model, prompts = optimize(tiny_model("llama", rope_parameters=rope)), random_prompts(3, 4)
+    assert_same_as_plain(as_on_cuda(model, prompts), model, prompts)
     assert not as_on_cuda.graphs
 
 

@@ -4,11 +4,9 @@ import logging
 
 import pytest
 import torch
-from tiny_commands import tiny_tokenizer
+from tiny_commands import letter_tokenizer, tiny_tokenizer
 from tiny_models import observe, tiny_model
-from tokenizers import Tokenizer, decoders, models
 from toys import drawn, padded_batch, tiny_llama
-from transformers import PreTrainedTokenizerFast
 
 from sbs_decode import Grammar, extend, optimize, sample
 from sbs_decode.hf.engine import linear
@@ -38,9 +36,7 @@ def plan(caplog):
     ],
 )
 def test_every_feature_takes_the_frontier(plan, settings):
-    letters = Tokenizer(models.BPE({letter: index for index, letter in enumerate("_.abcdef")}, []))
-    letters.decoder = decoders.Fuse()
-    line = plan(tiny_llama(), tokenizer=PreTrainedTokenizerFast(tokenizer_object=letters), **settings)
+    line = plan(tiny_llama(), tokenizer=letter_tokenizer(), **settings)
     assert line == "walk: frontier; cache: a tree in a pool; layers: the model's own"
 
 
