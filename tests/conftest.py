@@ -4,6 +4,8 @@ import os
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The commands are compared with the CPU, also on a machine with a GPU.
+os.environ["ACCELERATE_USE_CPU"] = str("STAND_IN_DEVICE" not in os.environ)
 
 import pytest
 import torch

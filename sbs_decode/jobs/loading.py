@@ -62,6 +62,11 @@ def _choose_device(wanted: Any) -> torch.device:
         available += [gpu.type, *(f"{gpu.type}:{index}" for index in range(torch.accelerator.device_count()))]
     if wanted and str(wanted) not in (*available, "cpu:0"):
         raise InputError(f"there is no device {str(wanted)!r}: choose from {', '.join(available)}")
+    if not wanted and gpu is not None and gpu.type == "mps":
+        try:
+            torch.ones(1, device=gpu).item()
+        except RuntimeError:  # a Mac in a virtual machine reports a GPU on which nothing can be allocated
+            gpu = None
     return torch.device(wanted or gpu or "cpu")
 
 

@@ -317,7 +317,7 @@ def test_the_probabilities_of_five_choices_agree_with_brute_force(smollm):
 @pytest.mark.parametrize("kind", ["nllb", "m2m100", "mbart25", "marian"])
 @pytest.mark.parametrize("conditional", [True, False])
 def test_a_grammar_follows_the_language_tag(kind, conditional, tmp_path):
-    model = TextModel.load(save_translator(kind, tmp_path / kind), source_lang="de", target_lang="fr")
+    model = TextModel.load(save_translator(kind, tmp_path / kind), "cpu", source_lang="de", target_lang="fr")
     options = {"grammar": Grammar.choice(["a b", "c"]), "distinct_by": "text", "conditional": conditional}
     samples = model.sample(model.encode(["ab"]), 2, 0, 8, tokenizer=model.tokenizer, **options)
     assert sorted(samples.texts(model.tokenizer)[0]) == ["a b", "c"]

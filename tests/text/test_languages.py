@@ -85,7 +85,7 @@ def test_the_experiments_take_languages_only_where_they_are_stated(run, translat
     config.write_text(json.dumps(settings))
     assert run("diversity", config)[0] == 0
     greedy = json.loads((tmp_path / "out/diversity.jsonl").read_text())["searches"][0]
-    model = TextModel.load(translator[1], source_lang="de", target_lang="fr")
+    model = TextModel.load(translator[1], "cpu", source_lang="de", target_lang="fr")
     tokens = model.sample(model.encode(["ab c"]), 1, 0, greedy["lengths"][0], top_k=1).tokens[0, 0].tolist()
     assert greedy["log_probs"] == [
         pytest.approx(german_to_french_log_prob(*translator, "ab c", tokens), abs=1e-3)
@@ -115,7 +115,7 @@ def test_marian_gets_its_target_in_the_text(tmp_path):
 
 def test_a_tag_or_eos_in_a_line_stays_text(translator):
     kind, folder = translator
-    model = TextModel.load(folder, source_lang="de", target_lang="fr")
+    model = TextModel.load(folder, "cpu", source_lang="de", target_lang="fr")
     [empty], [prompt] = model.encode(["a"]), model.encode([f"a </s> {TAGS[kind][1]}"])
     special = set(model.tokenizer.all_special_ids) - {model.tokenizer.unk_token_id}
     assert [token for token in prompt.ids if token in special] == [
