@@ -6,9 +6,10 @@ The file goes through the command, which counts as optimized. The profile is of 
 
 import copy
 import math
-import multiprocessing
 import random
-from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+import signal
+import sys
+import traceback
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from operator import sub
@@ -70,11 +71,17 @@ class Contest:
             self.start_up = partial(self.calls[OPTIMIZED], short, one_line, 0)
             self.result.start_up = min(measure(self.start_up, self.args.device) for _ in range(3))
             return
-        for mode, call in self.calls.items():
-            call(short, spare_inputs, 0)
-            if self.args.device.type != "cpu" and mode in (COMPILED, OPTIMIZED):
-                for seed, inputs in rounds.items():  # these compile and record a graph for each new shape
-                    call(self.workload, inputs, seed)
+        for mode, call in [*self.calls.items()]:
+            try:
+                call(short, spare_inputs, 0)
+                if self.args.device.type != "cpu" and mode in (COMPILED, OPTIMIZED):
+                    for seed, inputs in rounds.items():  # these compile and record a graph for each new shape
+                        call(self.workload, inputs, seed)
+            except Exception:
+                traceback.print_exc()
+                self.modes.remove(mode)
+                del self.calls[mode], self.result.costs[mode]
+                self.result.failed.append(mode)
 
     def time(self, mode, inputs, seed):
         if mode == self.result.peer:
@@ -127,7 +134,7 @@ def run_workload(name, args, peers=(), turn=nullcontext):
     return {(name, dtype): contest.result for dtype, contest in contests.items()}
 
 
-def run_in_sequence(args):
+def run_in_sequence(args, turn=nullcontext):
     models, peers = {WORKLOADS[name].model for name in args.workloads}, {}
     with ExitStack() as stack:
         if args.ctranslate2 and T5 in models:
@@ -135,28 +142,23 @@ def run_in_sequence(args):
         if args.vllm and SMOLLM in models and "bfloat16" in args.dtype:
             peers[VLLM] = stack.enter_context(vllm_peer.sampler(args.vllm, SMOLLM, torch.get_num_threads()))
         # CTranslate2 may still be converting its model. Its workloads come first, and their warm-up waits.
-        return [run_workload(name, args, peers) for name in args.workloads]
+        return [run_workload(name, args, peers, turn) for name in args.workloads]
 
 
-@contextmanager
-def _turn(barrier, lock):
-    barrier.wait()
-    with lock:
+def run_beside_others(args):
+    """Processes that share the lock file compile at once, and are then timed one at a time."""
+    import fcntl
+
+    @contextmanager
+    def turn():
+        signal.alarm(0)
+        fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
-
-def run_together(args):
-    """A process for each workload. All compile at once, and are then timed one at a time."""
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(args.workloads), context) as pool:
-        barrier = manager.Barrier(len(args.workloads))
-        turn = partial(_turn, barrier, manager.Lock())
-        futures = [pool.submit(run_workload, name, args, turn=turn) for name in args.workloads]
-        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
-        barrier.abort()  # after a failure, the others would wait for ever
-        for future in done:
-            future.result()
-        return [future.result() for future in futures]
+    with args.lock.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        signal.alarm(args.patience)  # it ends this process, for which the others would wait
+        return run_in_sequence(args, turn)
 
 
 def parse_arguments():
@@ -172,14 +174,17 @@ def parse_arguments():
     add("--replicas", type=int, default=1, help="of CTranslate2 on the file, which divide the threads")
     add("--vllm", type=Path, metavar="VENV", help="add that peer, from the environment of vllm_server.sh")
     add("--no-profile", dest="profile", action="store_false", help="save a second call of each workload")
-    add("--together", action="store_true", help="compile all workloads at once, with memory for all")
+    add(
+        "--lock", type=Path, help="a file shared with other runs of one workload, so that each is timed alone"
+    )
+    add("--patience", type=int, default=0, help="with --lock, the seconds after which to give up compiling")
     args = parser.parse_args()
 
     possible = [name for name, each in WORKLOADS.items() if not (each.is_file and args.random_weights)]
     if set(args.workloads or ()) - set(possible):
         parser.error("the file needs the pretrained checkpoint")
     args.workloads = [name for name in possible if name in (args.workloads or possible)]
-    if (args.ctranslate2 or args.vllm) and (args.random_weights or args.together):
+    if (args.ctranslate2 or args.vllm) and (args.random_weights or args.lock):
         parser.error("the peers run the pretrained checkpoints, one workload after another")
     if args.vllm and not (args.vllm / "bin" / "python").exists():
         parser.error(f"{args.vllm} is no virtual environment: `scripts/vllm_server.sh true` makes one")
@@ -189,8 +194,11 @@ def parse_arguments():
 def main():
     args = parse_arguments()
     print(measuring.describe(args), end="\n\n", flush=True)
-    parts = run_together(args) if args.together else run_in_sequence(args)
-    report({key: result for part in parts for key, result in part.items()})
+    parts = run_beside_others(args) if args.lock else run_in_sequence(args)
+    results = {key: result for part in parts for key, result in part.items()}
+    report(results)
+    if failed := {mode for result in results.values() for mode in result.failed}:
+        sys.exit(f"no timings for {', '.join(sorted(failed))}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ class Result:
     """Each mode's cost for each seed."""
     peer: str = ""
     """The mode that is another library, if one ran."""
+    failed: list[str] = field(default_factory=list)
+    """The modes that raised an error."""
     rows: int = 0
     nodes: int = 0
     profile: Profile | None = None

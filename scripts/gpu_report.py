@@ -1,16 +1,22 @@
 """Run the CUDA tests, both experiments and the benchmark, and write their tables and figures to one folder.
 
 It downloads nothing. Without --model, the experiments run on random weights and show only that they run.
-Each part has a time limit, so the whole ends within eight minutes. The exit status is 1 if a part failed.
+Each part is a process with a time limit, so that a failure costs that part alone. A part is skipped if it
+needs a package that is not installed. The exit status is 1 if a part failed.
 """
 
 import argparse
+import math
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +25,14 @@ import transformers
 import yaml
 from measuring import SHAPES, T5
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from workloads import COMPILED, DEFAULT, OPTIMIZED, STOCK
+from workloads import COMPILED, DEFAULT, OPTIMIZED, STOCK, WORKLOADS
 
 ROOT = Path(__file__).parents[1]
-SECONDS_FOR_CHECKS, SECONDS_FOR_BENCHMARK = 150, 310
+# Shares of the time limit. The checks come first, and the benchmark's workloads then compile and are timed.
+CHECKS, COMPILING, TIMING = 0.35, 0.4, 0.25
+_FOR_EXPERIMENTS = ("accelerate", "matplotlib", "pydantic", "sacrebleu")
+NEEDS = {"tests": ("pytest",), "diversity": _FOR_EXPERIMENTS, "estimation": _FOR_EXPERIMENTS}
+_PREPARING = threading.Lock()  # transformers patches torch while it builds a model
 
 GRIDS = {
     "diversity": {"sentences": 48, "batch_size": 8},
@@ -51,30 +61,45 @@ TINY_GRIDS = {
 class Outcome(NamedTuple):
     name: str
     verdict: str
-    seconds: float
+    seconds: float = 0.0
+    output: str = ""
 
 
 def run(name, arguments, limit, args):
-    """One part in a process of its own, with its output in the report's folder."""
+    """One part in a process of its own, given a function that prepares its arguments."""
+    if missing := [package for package in NEEDS.get(name, ()) if find_spec(package) is None]:
+        outcome = Outcome(name, f"skipped, since it needs {', '.join(missing)}")
+    else:
+        try:
+            outcome = _run(name, arguments(name, args), limit, args)
+        except Exception as error:
+            outcome = Outcome(name, f"failed to start ({error!r})")
+    print(f"{name}: {outcome.verdict}", flush=True)
+    return outcome
+
+
+def _run(name, arguments, limit, args):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "ACCELERATE_USE_CPU": str(args.device == "cpu")}
     start = time.perf_counter()
-    with (args.out / f"{name}.txt").open("wb") as output, (args.out / f"{name}.log").open("wb") as log:
+    output_path, log_path = args.out / f"{name}.txt", args.out / f"{name}.log"
+    with output_path.open("wb") as output, log_path.open("wb") as log:
         command = [sys.executable, *map(str, arguments)]
         process = subprocess.Popen(
             command, stdout=output, stderr=log, env=environment, start_new_session=True
         )
         try:
-            verdict = "failed" if process.wait(limit) else "done"
+            status = process.wait(limit)
         except subprocess.TimeoutExpired:
-            verdict = "stopped at its time limit"
+            status = -signal.SIGALRM
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
-    print(f"{name}: {verdict}", flush=True)
-    return Outcome(name, verdict, time.perf_counter() - start)
+    failure = "failed at its time limit" if status == -signal.SIGALRM else f"failed, see `{log_path.name}`"
+    text = output_path.read_text(encoding="utf-8", errors="replace").strip()
+    return Outcome(name, failure if status else "done", time.perf_counter() - start, text)
 
 
-def random_translator(args):
+def random_translator(folder, args):
     """A folder with a T5 of random weights, and a tokenizer of the files' own words."""
     words = Tokenizer(models.WordLevel(unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -84,41 +109,75 @@ def random_translator(args):
     config = SHAPES["tiny" if args.tiny else "small"][T5]
     config.vocab_size = words.get_vocab_size()
     torch.manual_seed(0)
-    folder = args.out / "random-model"
     transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(folder)
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
     return folder
 
 
-def write_config(args):
+def experiment(name, args):
+    with _PREPARING:
+        model = args.model or random_translator(args.out / f"{name}-model", args)
     config = {
-        "model": str((args.model or random_translator(args)).resolve()),
+        "model": str(model.resolve()),
         "prefix": args.prefix,
         "out": "experiments",
         "data": {"source": str(args.source.resolve()), "reference": str(args.reference.resolve())},
     }
-    path = args.out / "experiments.yaml"
+    path = args.out / f"{name}.yaml"
     path.write_text(yaml.safe_dump(config | (TINY_GRIDS if args.tiny else GRIDS)), encoding="utf-8")
-    return path
+    return ["-m", "sbs_decode", name, path]
+
+
+def cuda_tests(name, args):
+    """Without the fixtures of the other tests, which need more packages."""
+    return ["-m", "pytest", "-q", "--noconftest", ROOT / "tests" / "hf" / "test_cuda.py"]
+
+
+def benchmark(name, args):
+    """A step that falls back to running uncompiled is a failure here, and not a timing."""
+    return [
+        *("-W", "error:the step could not be compiled", ROOT / "scripts" / "benchmark.py"),
+        *("--workloads", name, "--device", args.device, "--dtype", "bfloat16"),
+        *("--modes", *STOCK, COMPILED, DEFAULT, OPTIMIZED),
+        *("--lock", args.out / "benchmark.lock", "--patience", math.ceil(COMPILING * args.seconds)),
+        *("--random-weights", *(("tiny", "--seeds", 0) if args.tiny else ("large",))),
+    ]
+
+
+def joined_tables(outputs):
+    """Paragraphs with the same first lines as one, so that each table has a row for each workload."""
+    rows = defaultdict(list)
+    for paragraph in (each for output in outputs for each in output.split("\n\n") if each):
+        lines = paragraph.splitlines()
+        rows[tuple(lines[:2])] += lines[2:]
+    return ["\n".join([*header, *own]) for header, own in rows.items()]
 
 
 def write_report(outcomes, args):
-    def output(name):
-        return (args.out / f"{name}.txt").read_text(encoding="utf-8").strip()
-
+    outputs = {outcome.name: outcome.output for outcome in outcomes}
     weights = (
         f"the model in `{args.model}`" if args.model else "random weights, so their figures mean nothing"
     )
+    figures = [
+        f"![{path.stem}](experiments/{path.name})"
+        for name, verdict, *_ in outcomes
+        if name in GRIDS and verdict == "done"
+        for path in sorted(args.out.glob(f"experiments/{name}*.png"))
+    ]
     sections = [
         "# Report",
-        "\n".join(f"- {name}: {verdict}, {seconds:.0f} s" for name, verdict, seconds in outcomes),
-        f"## CUDA tests\n\n```text\n{output('tests')}\n```",
-        f"## Benchmark\n\n{output('benchmark')}",
-        f"## Experiments\n\nThey ran on {weights}. Their tables are in `experiments/`.",
-        *(f"![{path.stem}](experiments/{path.name})" for path in sorted(args.out.glob("experiments/*.png"))),
+        "\n".join(f"- {name}: {verdict}, {seconds:.0f} s" for name, verdict, seconds, _ in outcomes),
+        f"## CUDA tests\n\n```text\n{outputs.get('tests', '')}\n```",
+        "## Benchmark",
+        *joined_tables(output for name, output in outputs.items() if name in WORKLOADS),
+        *(
+            [f"## Experiments\n\nThey ran on {weights}. Their tables are in `experiments/`."]
+            if figures
+            else []
+        ),
+        *figures,
     ]
     (args.out / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    print(args.out / "report.md")
 
 
 def main():
@@ -130,6 +189,7 @@ def main():
     parser.add_argument("--reference", type=Path, default=ROOT / "examples" / "sentences.fr")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="small enough to try the report out on a CPU")
+    parser.add_argument("--seconds", type=int, default=480, help="the time limit of the whole")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device: to try the report out, pass --device cpu --tiny")
@@ -138,18 +198,20 @@ def main():
     transformers.logging.disable_progress_bar()
     args.out.mkdir(parents=True, exist_ok=True)
 
-    config = write_config(args)
-    checks = {name: ["-m", "sbs_decode", name, config] for name in GRIDS}
-    checks["tests"] = ["-m", "pytest", "-q", ROOT / "tests" / "hf" / "test_cuda.py"]
-    with ThreadPoolExecutor(len(checks)) as pool:  # nothing here is timed
-        outcomes = [*pool.map(lambda name: run(name, checks[name], SECONDS_FOR_CHECKS, args), checks)]
-
-    size = ["tiny", "--workloads", "single", "short-prompt", "--seeds", 0] if args.tiny else ["large"]
-    benchmark = [ROOT / "scripts" / "benchmark.py", "--device", args.device, "--dtype", "bfloat16"]
-    benchmark += ["--modes", *STOCK, COMPILED, DEFAULT, OPTIMIZED, "--together", "--random-weights", *size]
-    outcomes.append(run("benchmark", benchmark, SECONDS_FOR_BENCHMARK, args))
-    write_report(outcomes, args)
-    return int(any(outcome.verdict != "done" for outcome in outcomes))
+    workloads = (
+        ["single", "short-prompt"] if args.tiny else [n for n, w in WORKLOADS.items() if not w.is_file]
+    )
+    stages = [
+        ({"tests": cuda_tests} | dict.fromkeys(GRIDS, experiment), CHECKS),
+        (dict.fromkeys(workloads, benchmark), COMPILING + TIMING),
+    ]
+    outcomes = []
+    for parts, share in stages:
+        with ThreadPoolExecutor(len(parts)) as pool:
+            outcomes += pool.map(partial(run, limit=share * args.seconds, args=args), parts, parts.values())
+        write_report(outcomes, args)
+    print(args.out / "report.md")
+    return int(any(outcome.verdict.startswith("failed") for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from collections import Counter
 
 import torch
 import transformers
-from scipy.stats import chisquare
 
 from sbs_decode import SequenceModel
 
@@ -117,6 +116,8 @@ def ordered_pair_distribution(distribution):
 
 def assert_follows(outcomes, probabilities):
     """A chi-square test. Outcomes expected fewer than five times share one cell."""
+    from scipy.stats import chisquare  # the CUDA tests run without it
+
     counts = Counter(outcomes)
     assert counts.keys() <= probabilities.keys()
     common = [outcome for outcome, p in probabilities.items() if p * len(outcomes) >= 5]
