@@ -5,8 +5,9 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # These follow from the version of transformers.
 UNPINNED = tokenizers|huggingface.hub
+OLDEST_TORCH = -e 's/^torch==.*/torch==2.11.0/' -e 's/^triton==.*/triton==3.6.0/'
 
-.PHONY: demo test test-quick test-oldest test-newest test-vllm sweep lint docs gpu-report
+.PHONY: demo test test-quick test-oldest test-newest test-cuda-build cuda-build test-vllm sweep lint docs gpu-report
 
 demo: $(VENV)/installed
 	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
@@ -21,9 +22,18 @@ test-quick: $(VENV)/installed-dev
 test-oldest:
 	mkdir -p .venv-oldest
 	grep -vE '^($(UNPINNED))==' constraints.txt \
-		| sed -e 's/^transformers==.*/transformers==5.17.0/' -e 's/^torch==.*/torch==2.11.0/' \
+		| sed -e 's/^transformers==.*/transformers==5.17.0/' $(OLDEST_TORCH) \
 		> .venv-oldest/constraints.txt
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=.venv-oldest/constraints.txt
+
+test-cuda-build: cuda-build
+	mkdir -p .venv-oldest-torch
+	sed $(OLDEST_TORCH) constraints.txt > .venv-oldest-torch/constraints.txt
+	$(MAKE) cuda-build VENV=.venv-oldest-torch CONSTRAINTS=.venv-oldest-torch/constraints.txt
+
+cuda-build: $(VENV)/installed-dev
+	$(BIN)/python scripts/build_for_cuda.py
+	$(BIN)/python scripts/build_for_cuda.py --interpret
 
 test-vllm: $(VENV)/installed-dev
 	scripts/vllm_server.sh $(BIN)/pytest tests/vllm/real_vllm.py

@@ -45,6 +45,18 @@ jobs:
           key: models-${{ runner.os }}-${{ hashFiles('tests/conftest.py') }}
       - run: make ${{ matrix.targets }}
 
+  cuda-build:
+    name: The compiled step builds for an H100
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-cuda-build
+
   newest:
     name: The newest transformers, and every architecture
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
