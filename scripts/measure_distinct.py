@@ -1,16 +1,14 @@
-"""The figures of docs/distinct.md: `choices`, `schema`, or `cost FILE` with one English sentence per line."""
+"""The figures of docs/results/distinct.md: `choices` or `schema`."""
 
 import argparse
 import itertools
 import json
-import math
 
 import torch
-from measuring import print_table, seconds
+from measuring import print_table
 
 from sbs_decode import Grammar, sample
-from sbs_decode.jobs.files import read_lines
-from sbs_decode.jobs.model import TextModel, batches
+from sbs_decode.jobs.model import TextModel
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOLIDAY = "Last summer we went on holiday to"
@@ -22,7 +20,7 @@ REQUESTS = [
 ]
 
 
-def choices(_):
+def choices():
     text_model = TextModel.load(SMOLLM, "cpu")
     model, tokenizer = text_model.model, text_model.tokenizer
     inputs = tokenizer(HOLIDAY, return_tensors="pt")
@@ -76,7 +74,7 @@ def draws_to_see_all(probabilities):
     return sum((-1) ** (len(subset) + 1) / sum(subset) for subset in subsets)
 
 
-def schema(_):
+def schema():
     model = TextModel.load(SMOLLM, "cpu")
     definition = {"type": "object", "properties": PROPERTIES, "required": [*PROPERTIES]}
     options = {"tokenizer": model.tokenizer, "distinct_by": json.loads}
@@ -92,27 +90,7 @@ def schema(_):
     print_table(["Request", "P(valid)", "Expansions", "Draws by rejection"], rows)
 
 
-def cost(args):
-    model = TextModel.load("google-t5/t5-small", "cpu")
-    prompts = model.encode(read_lines(args.file)[: args.lines], "translate English to French: ")
-    times = {"tokens": [], "text": []}
-    for number, batch in enumerate(batches(prompts, 10)):
-        for kind in sorted(times, reverse=bool(number % 2)):
-            options = {"temperature": args.temperature, "tokenizer": model.tokenizer, "distinct_by": kind}
-
-            def call(batch=batch, options=options):
-                model.sample(batch, 10, 0, **options).texts(model.tokenizer)
-
-            times[kind].append(seconds(call, model.model.device))
-    totals = {kind: math.fsum(each) for kind, each in times.items()}
-    print(f"{totals}: {totals['text'] / totals['tokens']:.2f} times, {torch.get_num_threads()} threads")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["choices", "schema", "cost"])
-    parser.add_argument("file", nargs="?")
-    parser.add_argument("--lines", type=int, default=128)
-    parser.add_argument("--temperature", type=float, default=0.5)
-    args = parser.parse_args()
-    {"choices": choices, "schema": schema, "cost": cost}[args.what](args)
+    parser.add_argument("what", choices=["choices", "schema"])
+    {"choices": choices, "schema": schema}[parser.parse_args().what]()
