@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 from sbs_decode.hf import foreign
 
-# The hooks in this file leave a model on its fast paths, as those of a library do.
-foreign._LIBRARIES.add(__name__)
+# The hooks in this file and the stand-in device leave a model on its fast paths, as a library's code does.
+foreign._LIBRARIES |= {__name__, "stand_in"}
 
 VOCAB_SIZE = 48
 TOKENS = {"pad_token_id": 0, "eos_token_id": EOS, "bos_token_id": 2, "decoder_start_token_id": 2}

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils import _python_dispatch
 from transformers import GenerationConfig, GenerationMixin, masking_utils, modeling_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import utils as generation_utils
 
 from sbs_decode.errors import IncompatibleVersionError
@@ -142,10 +144,16 @@ def tests_attention_name(kind: Any) -> bool:
     return False
 
 
-def attention_functions() -> list[Any]:
-    """What the names of the stock attention and its masks stand for now."""
+def replaceable_functions() -> list[Any]:
+    """What a pass reaches through no name: the stock attention, masks and cache, and torch's active modes."""
     masks = _get(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS")
-    return [_get(modeling_utils, "ALL_ATTENTION_FUNCTIONS")["sdpa"], masks["sdpa"], masks["eager"]]
+    functions = [_get(modeling_utils, "ALL_ATTENTION_FUNCTIONS")["sdpa"], masks["sdpa"], masks["eager"]]
+    functions += [kind.update for kind in (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)]
+    functions += [
+        mode.__torch_function__ for mode in _get(torch.overrides, "_get_current_function_mode_stack")()
+    ]
+    modes = _get(_python_dispatch, "_get_current_dispatch_mode_stack")()
+    return functions + [mode.__torch_dispatch__ for mode in modes]
 
 
 def stock_attention(module: nn.Module, name: str) -> Callable[..., Any]:
@@ -187,7 +195,7 @@ def children(module: nn.Module) -> dict[str, Any]:
 
 @functools.cache
 def is_rms_norm(kind: Any) -> bool:
-    """Whether a class has the very `forward` of Llama's or T5's norm, which most architectures copy."""
+    """Whether a class has the unedited `forward` of Llama's or T5's norm, which most architectures copy."""
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
     from transformers.models.t5.modeling_t5 import T5LayerNorm
 
@@ -195,8 +203,11 @@ def is_rms_norm(kind: Any) -> bool:
         compiled = getattr(each.forward, "__code__", None)
         return [getattr(compiled, name, None) for name in ("co_code", "co_names", "co_consts")]
 
-    is_unpatched = "variance_epsilon" in (code(kind)[1] or ())
-    return is_unpatched and code(kind) in (code(LlamaRMSNorm), code(T5LayerNorm))
+    if code(kind) not in (code(LlamaRMSNorm), code(T5LayerNorm)):
+        return False
+    norm, states = nn.Module(), torch.linspace(-1, 3, 8, device="cpu")
+    vars(norm).update(weight=states, variance_epsilon=0.1)
+    return torch.allclose(kind.forward(norm, states), torch.rms_norm(states, [8], states, 0.1))
 
 
 def hooks(modules: Iterable[nn.Module]) -> list[Any]:
@@ -205,6 +216,13 @@ def hooks(modules: Iterable[nn.Module]) -> list[Any]:
     registries = [_get(nn.modules.module, f"_global{name}") for name in names]
     registries += [_get(module, name) for module in modules for name in names]
     return [hook for registry in registries for hook in registry.values()]
+
+
+def accelerate_hooks(module: nn.Module) -> list[Any]:
+    hooks = [hook] if (hook := vars(module).get("_hf_hook")) else []
+    for hook in hooks:
+        hooks += getattr(hook, "hooks", ())
+    return [method for hook in hooks for method in (hook.pre_forward, hook.post_forward)]
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:

@@ -38,8 +38,8 @@ def extend(
 
     Pass the same model and inputs as before, and any processors, criteria and other functions. The seed and
     the other settings come from the sample. The model runs only on the way to the new rows, and `accept` is
-    asked only about new texts. The whole search is repeated with processors or criteria of your own, which
-    may have changed, and in half precision if the inputs are now batched otherwise.
+    asked only about new texts. The whole search is repeated with processors, criteria or hooks of your own,
+    which may have changed, and in half precision if the inputs are now batched otherwise.
     """
     draws = samples.draws or samples
     check_can_extend(samples)

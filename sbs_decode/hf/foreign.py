@@ -2,6 +2,7 @@
 
 They clone modules, skip functions, ignore masks and run positions out of order, which is right only for the
 libraries' own code. So the rule lists no ways to change a model: any other code that a pass can reach counts.
+What it cannot see, such as an edited copy of transformers, the fast paths find by checking themselves.
 """
 
 import contextlib
@@ -12,27 +13,46 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sbs_decode.hf import compat
 
 _LIBRARIES = {"accelerate", "kernels", "numpy", "peft", "sbs_decode", "torch", "transformers"}
 # The code of layers. What other library functions call in turn is plumbing.
-_FOLLOWED = ("torch.nn.modules.", "transformers.integrations.sdpa", "transformers.models.")
+_FOLLOWED = (
+    "torch.nn.modules.",
+    "transformers.integrations.sdpa",
+    "transformers.masking_utils",
+    "transformers.models.",
+)
 
 
 def foreign_code(model: nn.Module) -> str | None:
     """The name of a hook, patch or subclass that a forward pass can reach, if there is any."""
     modules = list(model.modules())
-    attached = [each for module in modules for each in vars(module).values() if callable(each)]
+    attached = [each for module in modules for each in _attached(module)]
     kinds = {type(module) for module in modules if _is_checked(module)}
     methods = [(kind, [kind.__call__, kind.forward]) for kind in kinds]
-    for kind, roots in [(None, [*compat.hooks(modules), *attached, *compat.attention_functions()]), *methods]:
+    for kind, roots in [
+        (None, [*compat.hooks(modules), *attached, *compat.replaceable_functions()]),
+        *methods,
+    ]:
         for function in _reached(roots, kind):
             package = _module_name(function).partition(".")[0]
             if package not in _LIBRARIES and package not in sys.stdlib_module_names:
                 return function.__code__.co_qualname
     return None
+
+
+def agrees(ours: Tensor, stock: Tensor, tolerance: float) -> Tensor:
+    """Whether a fast path's output is the stock one, to within this share of its norm."""
+    return ~((ours.float() - stock.float()).norm() > tolerance * stock.float().norm())
+
+
+def _attached(module: nn.Module) -> list[Any]:
+    """The functions that stand in for a module's methods, and accelerate's hooks around them."""
+    methods = [each for name, each in vars(module).items() if callable(each) and hasattr(type(module), name)]
+    return [*methods, *compat.accelerate_hooks(module)]
 
 
 def _is_checked(module: nn.Module) -> bool:

@@ -50,11 +50,13 @@ def selected_search(
     earlier: Samples | None = None,
 ) -> Samples:
     """The draws for `k[i]` rows in search i, given root keys `[inputs, repeats]`."""
+    # Code may have changed in ways that nothing here could see.
+    may_go_on = earlier is not None and "callbacks" not in earlier.settings and not request.foreign_code
     constraint, repeats = restriction.constraint(request), noise_keys.shape[1]
     has_keys = selection.reads_text or constraint is not None
     size = selection.first_round(max(k)) if has_keys else max(k)
     with planned(restriction.applied_to(request), size, repeats, constraint=constraint) as engine:
-        tree = (earlier and _earlier_tree(engine, noise_keys, earlier)) or first_tree(
+        tree = (earlier and may_go_on and _earlier_tree(engine, noise_keys, earlier)) or first_tree(
             engine, noise_keys, size
         )
         tolerance = math.inf if earlier is None else 2 * rounding_of(earlier, logit_rounding(request.model))
@@ -75,7 +77,7 @@ def _earlier_tree(engine: Engine, noise_keys: Tensor, earlier: Samples) -> Tree 
 
     Half precision hides small changes in its rounding, so the first step must agree as in float32.
     """
-    if earlier.trail is None or "callbacks" in earlier.settings:
+    if earlier.trail is None:
         return None
     tree = Tree.from_trail(engine, noise_keys, earlier.trail, int(earlier["vocab_size"][0]))
     order, logits = engine.runner.logits(tree.trie, tree.trie.roots, None)

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import inspect
+import textwrap
 from contextlib import ExitStack
 from unittest import mock
 
@@ -9,13 +11,14 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.hooks import ModelHook, add_hook_to_module
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import random_prompts, tiny_model
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 from toys import assert_rescores, drawn, padded_batch, tiny_llama
-from transformers import AutoModelForSeq2SeqLM, modeling_utils
+from transformers import AutoModelForSeq2SeqLM, DynamicLayer, masking_utils, modeling_utils
 from transformers.models.llama import modeling_llama as llama
 
 from sbs_decode import extend, optimize, rescore, sample
@@ -108,6 +111,63 @@ def patched_torch_attention(model, layer, undo):
 @change
 def patched_torch_linear(model, layer, undo):
     patch(undo, F, "linear", lambda stock, *args: 0.9 * stock(*args))
+
+
+@change
+def function_mode(model, layer, undo):
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            args = (args[0], (32 * args[1]).round() / 32, *args[2:]) if function is F.linear else args
+            return function(*args, **kwargs or {})
+
+    undo.enter_context(Rounding())
+
+
+@change
+def patched_mask(model, layer, undo):
+    model.set_attn_implementation("eager")
+    patch(undo, masking_utils, "causal_mask_function", lambda stock, *at: stock(*at) & (at[3] > at[2] - 3))
+
+
+@change
+def accelerate_hook(model, layer, undo):
+    class Recency(ModelHook):
+        def pre_forward(self, module, *args, attention_mask, **kwargs):
+            slope = torch.arange(attention_mask.shape[-1]) / 2
+            return args, kwargs | {"attention_mask": attention_mask + slope}
+
+    model.set_attn_implementation("eager")
+    add_hook_to_module(layer.self_attn, Recency())
+
+
+def edit_source(undo, owner, name, old, new):
+    """As in a fork of transformers, whose code is the library's own by every name."""
+    source, scope = textwrap.dedent(inspect.getsource(vars(owner)[name])), {}
+    assert old in source
+    exec(source.replace(old, new), vars(llama), scope)
+    undo.enter_context(mock.patch.object(owner, name, scope[name]))
+
+
+@change
+def edited_mlp(model, layer, undo):
+    edit_source(undo, llama.LlamaMLP, "forward", "return down_proj", "return down_proj / 2")
+
+
+@change
+def edited_attention(model, layer, undo):
+    model.set_attn_implementation("eager")
+    edit_source(undo, llama, "eager_attention_forward", "* scaling", "* scaling * 2")
+
+
+@change
+def shared_projection(model, layer, undo):
+    model.model.layers[1].mlp.gate_proj = model.model.layers[0].mlp.gate_proj
+
+
+@change
+def plain_function_as_activation(model, layer, undo):
+    del layer.mlp.act_fn
+    layer.mlp.act_fn = lambda states: states.relu()
 
 
 @change
@@ -239,10 +299,32 @@ def test_a_hook_that_counts_steps_and_one_that_edits_masks_act_as_in_generate():
         torch.testing.assert_close(log_probs.float(), expected, atol=1e-3, rtol=0)
 
 
+def test_a_patched_cache_is_the_one_that_runs():
+    model = optimize(small_llama())
+    with ExitStack() as undo:
+        patch(undo, DynamicLayer, "update", lambda stock, layer, k, v, *_, **__: stock(layer, k.round(), v))
+        samples = sample(model, torch.tensor(PROMPTS[:1]), k=3, seed=0, max_new_tokens=4, eos_token_id=None)
+        logits = model(samples.sequences, use_cache=True).logits[:, 2:-1]
+    expected = logits.log_softmax(-1).gather(2, samples.tokens[0, ..., None])[..., 0]
+    torch.testing.assert_close(samples.token_log_probs[0].float(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_extend_notices_a_hook_that_now_steers_later_steps(seed):
+    model, strength, ids = tiny_llama(48), [0], torch.tensor(PROMPTS[:1])
+    layer, vector = model.model.layers[0].mlp, torch.randn(16)
+    layer.register_forward_hook(lambda _, __, output: output + strength[0] * vector * (output.shape[1] == 1))
+    samples = sample(model, ids, k=3, seed=seed, max_new_tokens=5)
+    strength[0] = 3
+    with pytest.raises(ChangedModelError):
+        extend(model, samples, ids, n=1)
+
+
 def test_the_libraries_own_hooks_and_wrappers_are_not_foreign():
     model = small_llama()
     model(torch.tensor(PROMPTS[:1]), output_hidden_states=True)  # which leaves hooks behind
     parametrizations.weight_norm(model.lm_head)
+    model.loss_function = model.helper = lambda *_: 0
     for each in (peft.get_peft_model(model, ADAPTERS["lora"]()), tiny_model("t5", AutoModelForSeq2SeqLM)):
         assert foreign_code(each) is None
 

@@ -58,6 +58,7 @@ def test_every_private_name_exists():
     owners = [model, model.config, processor, GenerationConfig, generation_utils, transformers.modeling_utils]
     owners += [transformers.masking_utils, transformers.Pipeline, torch._dynamo, torch._dynamo.config]
     owners += [torch.ops.aten]
+    owners += [torch.overrides, torch.utils._python_dispatch]
     owners += [torch.ops.mkldnn] if torch.backends.mkldnn.is_available() else []
     calls = [node for node in ast.walk(ast.parse(inspect.getsource(compat))) if isinstance(node, ast.Call)]
     literals = [node.args[1] for node in calls if getattr(node.func, "id", "") in ("_get", "_overrides")]

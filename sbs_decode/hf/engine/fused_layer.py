@@ -9,14 +9,19 @@ from torch import Tensor
 from sbs_decode.hf import compat
 from sbs_decode.hf.engine.linear import Part
 from sbs_decode.hf.engine.pool_cache import PoolLayer
+from sbs_decode.hf.foreign import agrees
 
 
 class FusedLayer:
-    """The `forward` of a clone's layer, whose projections are joined. Other passes take the stock one."""
+    """The `forward` of a clone's layer, whose projections are joined. Other passes take the stock one.
+
+    Its first step runs both, and the stock one takes over if they differ.
+    """
 
     def __init__(self, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._stock = copy.copy(layer).forward
+        self._is_right: bool | None = None
         self._index, self._depth = attention.layer_idx, attention.head_dim
         self._options = {"scaling": attention.scaling}
         self._first_norm = layer.input_layernorm.forward
@@ -27,7 +32,7 @@ class FusedLayer:
         self._qkv, self._out = attention.q_proj.forward.product.forward, attention.o_proj.forward
         self._gate_up, self._activation, self._down = (
             mlp.gate_proj.forward.product.forward,
-            mlp.act_fn.forward,
+            getattr(mlp.act_fn, "forward", mlp.act_fn),
             mlp.down_proj.forward,
         )
 
@@ -44,16 +49,23 @@ class FusedLayer:
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         layers = getattr(kwargs.get("cache", kwargs.get("past_key_values")), "layers", ())
-        if len(layers) <= self._index or not isinstance(layer := layers[self._index], PoolLayer):
+        layer = layers[self._index] if self._index < len(layers) else None
+        if self._is_right is False or not isinstance(layer, PoolLayer):
             return self._stock(hidden_states, *args, **kwargs)
+        output = self._step(hidden_states, layer, kwargs["position_embeddings"])
+        if self._is_right is None:
+            fused, output = output, self._stock(hidden_states, *args, **kwargs)
+            self._is_right = bool(agrees(fused, output, max(4 * torch.finfo(output.dtype).eps, 1e-4)))
+        return output
 
+    def _step(self, hidden_states: Tensor, layer: PoolLayer, rotation: tuple[Tensor, Tensor]) -> Tensor:
         rows, sizes = len(hidden_states), [layer.query_heads, layer.key_heads]
         heads = self._qkv(self._first_norm(hidden_states)).view(rows, -1, 1, self._depth)
         rotating, values = heads.split_with_sizes([sum(sizes), layer.key_heads], 1)
         if self._head_norms:
             parts = zip(self._head_norms, rotating.split_with_sizes(sizes, 1), strict=True)
             rotating = torch.cat([norm(part) for norm, part in parts], 1)
-        cos, sin = _rotation(layer, *kwargs["position_embeddings"])
+        cos, sin = _rotation(layer, *rotation)
         rotated = (rotating * cos).addcmul_(rotating.roll(self._depth // 2, -1), sin)
         queries, keys = rotated.split_with_sizes(sizes, 1)
         layer.store(keys, values)

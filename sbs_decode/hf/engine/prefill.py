@@ -12,7 +12,9 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from sbs_decode.errors import IncompatibleVersionError, InputError, UnsupportedError
 from sbs_decode.hf import compat
+from sbs_decode.hf.engine.attention import KeysAndValues, additive, attend_own, by_key_head
 from sbs_decode.hf.engine.routing import Router
+from sbs_decode.hf.foreign import agrees
 from sbs_decode.hf.generate.caches import is_cache
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.quirks import quirks
@@ -102,25 +104,28 @@ def _checked_kwargs(request: Request) -> dict[str, Any]:
 
 
 class _Probe:
-    """Matches what the cache returns with what the attention function is given. It changes neither."""
+    """Matches what the cache returns with what the attention function is given, and checks that function."""
 
     def __init__(self, model: Any, router: Router) -> None:
         self.router, self.supports_sdpa = router, compat.supports_sdpa(model)
         self.returned: dict[int, tuple[Tensor, Tensor, Any]] = {}
         self.reads: dict[nn.Module, Read] = {}
         self.is_plain = True
+        self._agreements: list[Tensor] = []
 
     @contextmanager
     def watching(self, kwargs: dict[str, Any], may_route: bool) -> Iterator[None]:
         parts = [part for value in kwargs.values() for part in cache_parts(value)]
         with ExitStack() as stack:
             if parts and self.router.modules and may_route:
-                stack.enter_context(self.router(self._see))
+                stack.enter_context(self.router(None, watch=self._see))
                 for part in parts:
                     vars(part)["update"] = partial(self._update, part)
                     stack.callback(delattr, part, "update")
             yield
         self.returned.clear()
+        if verdicts := self._agreements:  # one wait for the device
+            self.is_plain &= bool(torch.stack([each.to(verdicts[0].device) for each in verdicts]).all())
 
     def _update(
         self, cache: Any, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -130,7 +135,14 @@ class _Probe:
         return stored
 
     def _see(
-        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any
+        self,
+        output: Tensor,
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Any,
+        options: Any,
     ) -> None:
         if module not in self.router.modules:
             return
@@ -147,5 +159,18 @@ class _Probe:
             self.reads[module] = Read(
                 layer, visible, query.shape[1], key.shape[1], options.get("position_bias") is not None
             )
+            self._agreements.append(_is_plain_attention(output, query, key, value, mask, options))
         else:
             self.is_plain = False
+
+
+def _is_plain_attention(
+    output: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    """Whether our attention gives the stock output for the last token of the first prompt."""
+    terms = [each[:1, :, -1:] for each in (mask, options.get("position_bias")) if each is not None]
+    total = sum((additive(each, query.dtype) for each in terms), query.new_zeros(1, 1, 1, 1))
+    total = by_key_head(total, key.shape[1])
+    ours = attend_own(query[:1, :, -1:], KeysAndValues(key[:1], value[:1]), key.shape[1], total, options)
+    # The stock function may round its scores to 16 bits, or its products to TF32.
+    return agrees(ours, output[:1, -1:], max(16 * torch.finfo(output.dtype).eps, 5e-3))

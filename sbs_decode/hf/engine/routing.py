@@ -25,6 +25,7 @@ class _Current(threading.local):
         # An older Dynamo would read a default on the class in place of the thread's own value.
         self.route: Route | None = None
         self.needs_masks = True
+        self.watch: Callable[..., None] | None = None
 
 
 _current = _Current()
@@ -47,16 +48,21 @@ class Router:
             self.modules, self._stock = set(), []
 
     @contextmanager
-    def __call__(self, route: Route, needs_masks: bool = True) -> Iterator[None]:
-        """Within this, `route` sees each attention call. Unless it `needs_masks`, the model builds none."""
-        outer = _current.route, _current.needs_masks
-        _current.route, _current.needs_masks = route, needs_masks
+    def __call__(
+        self, route: Route | None, needs_masks: bool = True, watch: Callable[..., None] | None = None
+    ) -> Iterator[None]:
+        """Within this, `route` gets each attention call. Unless it `needs_masks`, the model builds none.
+
+        `watch` is shown the output and the arguments of each call that the stock function takes.
+        """
+        outer = _current.route, _current.needs_masks, _current.watch
+        _current.route, _current.needs_masks, _current.watch = route, needs_masks, watch
         for config, name in self._stock:
             compat.set_attention_implementation(config, _register(name))
         try:
             yield
         finally:
-            _current.route, _current.needs_masks = outer
+            _current.route, _current.needs_masks, _current.watch = outer
             for config, name in self._stock:
                 compat.set_attention_implementation(config, name)
 
@@ -85,7 +91,10 @@ def _attention(
         and (output := _current.route(module, query, key, value, attention_mask, in_force)) is not None
     ):
         return output.contiguous(), None  # as the stock functions give it
-    return compat.stock_attention(module, stock)(module, query, key, value, attention_mask, **options)
+    outputs = compat.stock_attention(module, stock)(module, query, key, value, attention_mask, **options)
+    if _current.watch:
+        _current.watch(outputs[0], module, query, key, value, attention_mask, in_force)
+    return outputs
 
 
 def _mask(stock: str, *args: Any, **kwargs: Any) -> Tensor | None:

@@ -190,7 +190,7 @@ _ROW_LAYERS: dict[type, type] = {DynamicLayer: RowLayer, DynamicSlidingWindowLay
 
 def row_cache(prefilled: Any, prefill: Prefill) -> Any:
     """A cache for one search that starts from `prefilled` and leaves it untouched."""
-    if not (parts := cache_parts(prefilled)):
+    if prefill.request.foreign_code or not (parts := cache_parts(prefilled)):
         return copy_of(prefilled)
     # A row laid out token by token is copied in one piece, but eager attention may need it head by head.
     by_token = compat.attention_implementation(prefill.model.config.get_text_config(decoder=True)) == "sdpa"

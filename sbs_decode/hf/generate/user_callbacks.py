@@ -1,5 +1,6 @@
 """Processors and criteria of unknown code, which expect the rows of a stock beam and may keep state."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,31 +14,28 @@ from sbs_decode.hf.generate.rows import Rows
 from sbs_decode.hf.generate.stock_processors import widened
 from sbs_decode.search.table import Array
 
-_MOST_EXAMPLES = 8
+_MOST_EXAMPLES, _MOST_KEPT_SCORES = 8, 2**24
 
 
 class UserCallback:
     """Calls one with at least k rows for each input.
 
-    Rows trade slots between steps, so state kept per row would give a wrong distribution. It keeps one row of
-    each input from a few calls, which `check` repeats. Any earlier check would itself disturb such state.
+    Rows trade slots between steps, so state kept per row would give a wrong distribution. It keeps a few
+    calls, which `check` repeats backwards with their rows rotated. An earlier check would disturb such state.
     """
 
     def __init__(self, callback: Any, request: Request, k: int) -> None:
         self._callback, self._request, self._k = callback, request, k
-        self._examples: dict[int | None, tuple[int, list[Any]]] = {}
-        """The width, ids, scores and result of the last call, and of the first to change so many values."""
+        self._examples: dict[float, list[Any]] = {}
+        """The ids, scores and result of the last call, and of those that changed the most values."""
 
     def __call__(self, rows: Rows, scores: Tensor | None) -> Tensor:
         return rows.by_length(self._on_full_beam, widened(scores))
 
     def check(self) -> None:
-        for width, (*arguments, expected) in self._examples.values():
-            copies: list[Any] = [
-                each if each is None else each.repeat_interleave(width, 1) for each in arguments
-            ]
+        for ids, scores, expected in sorted(self._examples.values(), key=lambda each: -each[0].shape[2]):
             try:
-                result = self._call(*copies)
+                result = self._call(ids.roll(1, 1), None if scores is None else scores.roll(1, 1)).roll(-1, 1)
             except Exception as error:
                 raise refusal(self._callback) from error
             if not torch.allclose(result.float(), expected.float(), 1e-4, 1e-4, equal_nan=True):
@@ -52,17 +50,11 @@ class UserCallback:
         scores = None if scores is None else groups.to_grid(scores)
         result = self._call(ids, scores)
 
-        effects, slots = (
-            result.int() if scores is None else (result != scores).sum(2, dtype=torch.int32)
-        ).max(1)
-        cells = torch.arange(len(ids), device=ids.device)[:, None], slots[:, None]
-        example = (
-            groups.width,
-            [each if each is None else each[cells].detach() for each in (ids, scores, result)],
-        )
-        self._examples[None] = example
-        if len(self._examples) <= _MOST_EXAMPLES:
-            self._examples.setdefault(int(effects.max()), example)
+        effect = int((result if scores is None else result != scores).count_nonzero())
+        example = [each if each is None else each.detach() for each in (ids, scores, result)]
+        self._examples |= {effect: example, math.inf: example}
+        if len(self._examples) > 1 + max(1, min(_MOST_EXAMPLES, _MOST_KEPT_SCORES // result.numel())):
+            del self._examples[min(self._examples)]
         return groups.from_grid(result).clone()
 
     def _call(self, ids: Tensor, scores: Tensor | None) -> Tensor:

@@ -1,5 +1,7 @@
 """Logits processors and stopping criteria on rows that fork and trade places."""
 
+import math
+
 import pytest
 import torch
 import transformers
@@ -145,9 +147,34 @@ class FailsAtAFork:
         return scores
 
 
-@pytest.mark.parametrize("kind", [ActsOnce, FailsAtAFork])
-def test_state_that_shows_at_one_step_or_by_failing_is_refused_too(kind):
-    settings = {"k": 4, "seed": 0, "max_new_tokens": 30, "eos_token_id": None}
+class StartsAfresh:
+    """Bans token 3 in each row that has had one, and takes an input that is no longer for a new call."""
+
+    length = math.inf
+
+    def __call__(self, ids, scores):
+        self.has_had = (ids[:, -1] == 3) | (ids.shape[1] > self.length and self.has_had)
+        self.length = ids.shape[1]
+        scores[self.has_had, 3] = -torch.inf
+        return scores
+
+
+class CountsByRow:
+    """A frequency penalty that counts again unless its input has grown by one token."""
+
+    length = None
+
+    def __call__(self, ids, scores):
+        counts = torch.zeros_like(scores).scatter_add(1, ids, torch.ones(ids.shape))
+        is_next, self.length = self.length == ids.shape[1] - 1, ids.shape[1]
+        self.counts = self.counts.scatter_add(1, ids[:, -1:], torch.ones(len(ids), 1)) if is_next else counts
+        return scores - self.counts
+
+
+@pytest.mark.parametrize("length", [12, 30])
+@pytest.mark.parametrize("kind", [ActsOnce, FailsAtAFork, StartsAfresh, CountsByRow])
+def test_state_that_shows_at_one_step_or_by_failing_is_refused_too(kind, length):
+    settings = {"k": 4, "seed": 0, "max_new_tokens": length, "eos_token_id": None}
     with pytest.raises(ValueError, match=f"{kind.__name__} cannot follow a beam"):
         sample(tiny_llama(), torch.tensor([[3, 4]]), **settings, logits_processor=[kind()])
 
