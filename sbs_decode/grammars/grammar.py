@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sbs_decode.errors import GrammarError, InputTypeError
 from sbs_decode.extras import import_extra
+from sbs_decode.grammars.catalogue import Catalogue, Items
 from sbs_decode.text.strings import is_valid_text
 
 # By default llguidance allows one tokenisation of a fixed string, which would leave out part of its mass.
@@ -22,10 +23,12 @@ _POSITION_AND_PREAMBLE = r"^at \d+\(\d+\): (invalid regex .* parse error: |faile
 
 @dataclass(frozen=True)
 class Grammar:
-    """Built by one of the four class methods, which need no model and refuse a faulty definition."""
+    """Built by one of the class methods, which need no model and refuse a faulty definition."""
 
     definition: str
-    """In llguidance's variant of Lark."""
+    """In llguidance's variant of Lark, or the digest of a catalogue."""
+    catalogue: Catalogue | None = field(default=None, compare=False, repr=False, kw_only=True)
+    """The trie that `tokens` has built."""
 
     @classmethod
     def json_schema(
@@ -66,6 +69,12 @@ class Grammar:
         """A context-free grammar in Lark's notation, whose rule `start` derives the texts."""
         _check_strings("the grammar", [rules])
         return cls._checked("grammar", rules)
+
+    @classmethod
+    def tokens(cls, items: Items) -> Grammar:
+        """One of a catalogue's items and then EOS. They are sequences of token ids, or a tensor `[N, L]`."""
+        catalogue = Catalogue(items)
+        return cls(catalogue.definition, catalogue=catalogue)
 
     def matcher(self, vocabulary: Any) -> Any:
         """llguidance's matcher at the start of the text."""

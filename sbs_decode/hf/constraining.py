@@ -12,10 +12,12 @@ from torch import Tensor
 from transformers import PrefixConstrainedLogitsProcessor
 
 from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.grammars.catalogue import DEFINITION_PREFIX
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.grammars.matching import GrammarConstraint
 from sbs_decode.hf import compat
 from sbs_decode.hf.generate.callbacks import allowed_mask
+from sbs_decode.hf.generate.catalogue import CatalogueConstraint
 from sbs_decode.hf.generate.request import Request, token_ids
 from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
 from sbs_decode.samples import Samples
@@ -59,7 +61,8 @@ class Restriction:
 
     @property
     def is_conditional(self) -> bool:
-        return self.grammar is not None if self.conditional is None else self.conditional
+        by_default = self.grammar is not None and self.grammar.catalogue is None
+        return by_default if self.conditional is None else self.conditional
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -80,7 +83,8 @@ class Restriction:
         if self.grammar is None:
             return request
         # The mask comes first, so that an EOS which is forced at the length limit overrides it.
-        mask = _Masking(self._grammar_constraint(self.grammar, request))
+        constraint = self._grammar_constraint(self.grammar, request)
+        mask = constraint if isinstance(constraint, CatalogueConstraint) else _Masking(constraint)
         return replace(request, processors=[mask, *request.processors])
 
     def constraint(self, request: Request) -> Constraint | None:
@@ -98,6 +102,10 @@ class Restriction:
         return _AllOf(parts) if len(parts) > 1 else parts[0]
 
     def _grammar_constraint(self, grammar: Grammar, request: Request) -> Constraint:
+        if grammar.catalogue:
+            return CatalogueConstraint(grammar.catalogue, request, self.is_conditional)
+        if grammar.definition.startswith(DEFINITION_PREFIX):
+            raise InputError("a sample does not keep its catalogue: pass it again, as `grammar`")
         if self.tokenizer is None:
             raise InputError("a grammar is matched against the text of each token: pass `tokenizer`")
         config = request.config

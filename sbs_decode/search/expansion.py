@@ -81,7 +81,8 @@ class Expansion:
         has_listed = np.zeros((len(nodes), blocks.count), bool)
         if tree.states and constraint:
             states = tree.states.of(tree.trie, tree.prefixes[nodes])
-            allowed = constraint.allowed(states, blocks.count * blocks.size).numpy()
+            allowed = constraint.allowed(states, blocks.vocab_size).numpy()
+            allowed = np.pad(allowed, ((0, 0), (0, blocks.count * blocks.size - blocks.vocab_size)))
         elif len(again):
             allowed = np.ones((len(nodes), blocks.count * blocks.size), bool)
         else:

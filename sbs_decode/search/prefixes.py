@@ -89,7 +89,10 @@ class Trie(Table):
 
 
 class Automaton(Protocol):
-    """Has a state for each prefix. A state never changes."""
+    """Has a state for each prefix. A state never changes.
+
+    One that finds the states of many prefixes at once also has `states(trie, prefixes)`.
+    """
 
     def start(self, index: int) -> Any: ...
 
@@ -105,6 +108,8 @@ class States:
         self._kept: OrderedDict[int, Any] = OrderedDict()
 
     def of(self, trie: Trie, prefixes: Array) -> list[Any]:
+        if len(prefixes) and hasattr(self._automaton, "states"):
+            return self._automaton.states(trie, prefixes).tolist()
         if trie is not self._trie:
             self._trie, self._kept = trie, OrderedDict()
         states = [self._state(trie, prefix) for prefix in prefixes.tolist()]

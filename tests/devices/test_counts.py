@@ -120,6 +120,21 @@ def test_settings_that_need_no_host_add_no_wait(name, monkeypatch):
         assert cost_per_step(model, machine, **ON_DEVICE[name])[1] == cost_per_step(model, machine)[1]
 
 
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_a_catalogue_adds_no_wait(model_type, monkeypatch):
+    grammar = Grammar.tokens(torch.randint(4, 10, (500, 4), generator=torch.Generator().manual_seed(0)))
+    with counted(model_type, monkeypatch) as (model, machine):
+        costs = []
+        for settings in ({"grammar": grammar}, {}, {"grammar": grammar}):  # the first copies the trie
+            machine.kernels.clear()
+            machine.waits.clear()
+            run(model, (5, 9), 4, **settings)
+            costs.append((len(machine.kernels), len(machine.waits)))
+    print(f"{model_type}: kernels and waits {costs}")
+    assert costs[2][1] == costs[1][1]
+    assert costs[2][0] <= costs[1][0] + 4 * 40
+
+
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [("t5", "plain"), ("t5", "mask"), *(("llama", each) for each in ON_DEVICE | ON_HOST)],

@@ -10,6 +10,7 @@ from toys import drawn, padded_batch, tiny_llama, tiny_t5
 from sbs_decode import Grammar, extend, rescore, sample
 
 GRAMMAR = Grammar.regex("( ?[ab]){1,3}")
+CATALOGUE = Grammar.tokens([[2], [2, 3], [4, 0, 2], [4, 0, 4], [3, 3]])
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,8 @@ GRAMMAR = Grammar.regex("( ?[ab]){1,3}")
         (tiny_t5, {"accept": lambda index, text: "c" in text}),
         (tiny_llama, {"grammar": GRAMMAR, "distinct_by": "text"}),
         (tiny_t5, {"grammar": GRAMMAR, "conditional": False}),
+        (tiny_llama, {"grammar": CATALOGUE}),
+        (tiny_t5, {"grammar": CATALOGUE, "conditional": True}),
         (tiny_llama, {"prefix_allowed_tokens_fn": lambda index, ids: [1, 2 + index], "conditional": True}),
     ],
 )

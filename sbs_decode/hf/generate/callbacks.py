@@ -11,6 +11,7 @@ from transformers.generation import logits_process
 
 from sbs_decode.hf import compat
 from sbs_decode.hf.generate import cuts
+from sbs_decode.hf.generate.catalogue import CatalogueConstraint
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.generate.rows import Callback, Rows
 from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
@@ -41,6 +42,7 @@ _READ_SOURCE = {
 }
 # Of all these, the ones that are a few tensor operations, and so can run on every row of a grid.
 ON_DEVICE = (
+    CatalogueConstraint,
     transformers.EncoderRepetitionPenaltyLogitsProcessor,
     transformers.EtaLogitsWarper,
     transformers.ExponentialDecayLengthPenalty,
@@ -64,6 +66,8 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
     """One that cannot follow a beam is refused by name."""
     kind = type(callback)
     stock_name = kind.__name__ if kind.__module__.startswith("transformers.") else None
+    if kind is CatalogueConstraint:
+        return callback.masked
     if isinstance(callback, StatefulLogitsProcessor):
         states = States(callback)
         return lambda rows, scores: callback.process(states.of(rows.trie, rows.prefixes), widened(scores))

@@ -65,6 +65,7 @@ class GridRows(Rows):
     def __init__(self, ids: Tensor, grid: FullGrid) -> None:
         self.ids, self.input_index, self.ends = ids, grid.inputs, ids.new_full((len(ids), 1), ids.shape[1])
         self.inputs, self._width = np.arange(len(ids)) // grid.width, grid.width
+        self.lengths = np.full(len(ids), ids.shape[1])
 
     def by_length(
         self, call: Callable[[Tensor, Any, Array], Tensor], scores: Any, by_input: bool = False
