@@ -32,33 +32,25 @@ class Catalogue:
         self.shortest, self.longest, self.largest_token = map(
             int, (lengths.min(), lengths.max(), tokens.max())
         )
-        levels, self._fanouts, count = [np.array([-1])], [], 1
-        places, nodes = lengths.cumsum() - lengths, np.zeros_like(lengths)
-        for depth in range(self.longest):
-            going_on = slice(None) if depth < self.shortest else np.flatnonzero(lengths > depth)
-            keys = nodes[going_on] * _SPAN + tokens[places[going_on] + depth]
-            edges = np.sort(keys)
-            levels.append(edges := edges[np.diff(edges, prepend=-1) > 0])
-            nodes[going_on] = count + edges.searchsorted(keys)
-            self._fanouts.append(int(np.bincount(edges // _SPAN - edges[0] // _SPAN).max()))
-            count += len(edges)
-        del tokens, places, keys
-        edges = np.concatenate([*levels, [np.iinfo(np.int64).max]])
+        ends = lengths.cumsum() - 1
+        self.first_tokens, self.last_tokens = (np.unique(tokens[each]) for each in (ends - lengths + 1, ends))
+        self.inner_tokens = np.unique(np.delete(tokens, ends))
+        levels, nodes, self.has_choices = _levels(tokens, lengths)
+        """For each node, false if only one item is left below it."""
+        del tokens, lengths, ends  # to keep the peak low
+        self._fanouts = [int(np.bincount(each // _SPAN - each[0] // _SPAN).max()) for each in levels]
+        edges = np.concatenate([[-1], *levels, [np.iinfo(np.int64).max]])
         del levels
 
-        indices, has_children = np.full(count + 1, -1, np.int32), np.zeros(count + 1, bool)
-        indices[nodes] = len(nodes)
-        np.minimum.at(indices, nodes, np.arange(len(nodes), dtype=np.int32))
-        has_children[edges[1:-1] // _SPAN] = True
-        self.has_nested_items = bool(has_children[nodes].any())
-        self.first_tokens, self.inner_tokens, self.last_tokens = (
-            np.unique(each % _SPAN)
-            for each in (edges[1 : 1 + self._fanouts[0]], edges[has_children][1:], edges[nodes])
+        nodes, firsts = np.unique(nodes, return_index=True)
+        self._indices = indices = np.full(len(edges), -1, np.int32)
+        indices[nodes] = firsts
+        self.has_nested_items = bool(
+            (edges[edges.searchsorted(nodes * np.int64(_SPAN))] // _SPAN == nodes).any()
         )
         digest = hashlib.sha256(edges.data)
         digest.update((indices >= 0).data)
         self.definition = DEFINITION_PREFIX + digest.hexdigest()
-        self._indices = indices
         self._copies = {torch.device("cpu"): (torch.from_numpy(edges), torch.from_numpy(indices))}
 
     def indices(self, nodes: Tensor) -> Tensor:
@@ -98,6 +90,22 @@ class Catalogue:
         return self._copies[device]
 
 
+def _levels(tokens: Array, lengths: Array) -> tuple[list[Array], Array, Array]:
+    """The edges at each depth, each item's node, and whether several items pass through each node."""
+    levels, is_shared, count = [], [np.array([True])], 1
+    starts, nodes = lengths.cumsum() - lengths, np.zeros(len(lengths), np.int32)
+    for depth in range(lengths.max()):
+        is_longer = lengths > depth
+        keys = nodes[is_longer] * np.int64(_SPAN) + tokens[starts[is_longer] + depth]
+        edges = np.sort(keys)
+        is_first = np.r_[True, edges[1:] != edges[:-1], True]
+        is_shared.append(~is_first[1:][is_first[:-1]])
+        levels.append(edges := edges[is_first[:-1]])
+        nodes[is_longer] = edges.searchsorted(keys) + count
+        count += len(edges)
+    return levels, nodes, np.concatenate([*is_shared, [False]])
+
+
 def _flattened(items: Items) -> tuple[Array, Array]:
     """All tokens in a row, and each item's length."""
     items = items.cpu() if isinstance(items, Tensor) else items
@@ -105,10 +113,10 @@ def _flattened(items: Items) -> tuple[Array, Array]:
         if isinstance(items, Tensor | np.ndarray) and (table := np.asarray(items)).dtype.kind in "iu":
             if table.ndim != 2:
                 raise TypeError(f"got the shape {list(table.shape)}")
-            tokens, lengths = table.ravel(), np.full(len(table), table.shape[1])
+            tokens, lengths = table.ravel(), np.full(len(table), table.shape[1], np.int32)
         else:
             rows = list(items)
-            lengths = np.fromiter(map(len, rows), np.int64)
+            lengths = np.fromiter(map(len, rows), np.int32)
             tokens = np.fromiter(map(operator.index, chain.from_iterable(rows)), np.int64)
     except (OverflowError, TypeError) as error:
         raise InputTypeError(

@@ -60,7 +60,8 @@ class Expansion:
                 is_forced = is_present & (counts <= _FEW_CHILDREN * bool(engine.constraint))[owners, None]
                 if blocks is None:  # a block's G and φ are too high if they count children that are gone
                     is_forced |= (is_present & has_listed) | (is_high & is_again[:, None])
-                kept = np.union1d(kept, np.flatnonzero(is_forced))
+                is_forced.flat[kept] = True
+                kept = np.flatnonzero(is_forced)
             return torch.from_numpy(kept[None])
 
         beam = Nodes(

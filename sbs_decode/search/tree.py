@@ -54,7 +54,7 @@ class Tree(Table):
             searches=0, parents=-1, prefixes=0, status=EMPTY, noise_keys=0, entropies=0.0, **scores
         )
         self.engine, self.trie, self.roots = engine, Trie(engine.batch_size), np.arange(root_keys.numel())
-        self.states = engine.constraint and States(engine.constraint)
+        self.states = States(engine.constraint) if engine.constraint else None
         self._watched: list[tuple[Array, Tensor]] = []
         roots = (field[:, 0].numpy() for field in Nodes.roots(root_keys.cpu(), 1))
         self._add(self.roots, -1, self.roots // (len(self.roots) // engine.batch_size), OPEN, *roots)

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from tiny_models import observe
 from toys import (
     EOS,
     assert_follows,
@@ -87,6 +88,14 @@ def test_random_catalogues_give_the_sample_that_a_function_gives(seed):
     samples = draw(model, items, **options)
     assert drawn(samples) == drawn(expected)
     torch.testing.assert_close(samples.log_probs, expected.log_probs, atol=1e-5, rtol=0)
+
+
+def test_the_model_runs_only_where_there_is_a_choice():
+    model, rows = tiny_llama(), []
+    observe(model.lm_head, lambda _, __, logits: rows.append(len(logits)))
+    samples = draw(model, [[2, 3, 4], [2, 4, 4], [3, 0, 0]])
+    assert samples.lengths.eq(4).all()
+    assert rows[-2:] == [2, 2]  # the prompts, and the prefix (2,) of each
 
 
 def test_a_function_can_narrow_a_catalogue():

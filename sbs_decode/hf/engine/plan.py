@@ -22,6 +22,7 @@ from sbs_decode.hf.engine.prefill import Prefill
 from sbs_decode.hf.engine.rows import RowDecoder
 from sbs_decode.hf.engine.tree import TreeRunner, can_use_tree
 from sbs_decode.hf.engine.unpadded import UnpaddedDecoders
+from sbs_decode.hf.generate.catalogue import CatalogueConstraint, SkippingRunner
 from sbs_decode.hf.generate.request import Request
 from sbs_decode.hf.generate.rules import RequestRules
 from sbs_decode.hf.generate.stock_processors import reads_no_tokens
@@ -90,6 +91,11 @@ def planned(
             guard.runner, cache = LevelRunner(rows, device), f"a row per prefix, since {no_tree}"
         elif is_on_cpu:
             guard.runner = TreeRunner(prefill, PoolCache(prefill, k * repeats))
+            if (
+                not rules.needs_host
+                and type(mask := next(iter(rules.processors), None)) is CatalogueConstraint
+            ):
+                guard.runner = SkippingRunner(guard.runner, mask, prefill.logits)
         else:
             guard.runner = TreeRunner(prefill, MaskedCache(prefill, k * repeats, buffers or Buffers()))
             static = None if not_static else FixedRows(guard.runner, rules)

@@ -11,8 +11,9 @@ from sbs_decode.errors import GrammarError
 from sbs_decode.grammars.catalogue import Catalogue
 from sbs_decode.hf.generate.request import Request, token_ids
 from sbs_decode.hf.generate.rows import Rows
+from sbs_decode.search.engine import Runner
 from sbs_decode.search.prefixes import Trie
-from sbs_decode.search.table import Array
+from sbs_decode.search.table import Array, places
 
 
 class CatalogueConstraint:
@@ -47,6 +48,9 @@ class CatalogueConstraint:
     def is_complete(self, state: int) -> bool:
         return self._catalogue.may_end(state)
 
+    def has_choices(self, trie: Trie, prefixes: Array) -> Array:
+        return self._catalogue.has_choices[self.states(trie, prefixes)]
+
     def _allowed(self, nodes: Tensor, vocab_size: int, depths: slice) -> Tensor:
         if (token := self._catalogue.largest_token) >= vocab_size:
             raise GrammarError(f"the catalogue holds the id {token}, and the model has {vocab_size} tokens")
@@ -54,6 +58,27 @@ class CatalogueConstraint:
         for token in self._eos_tokens[:1]:
             allowed[:, token : token + 1] |= self._catalogue.indices(nodes)[:, None] >= 0
         return allowed
+
+
+class SkippingRunner:
+    """Spares the model each prefix that leads to one item only. Under the mask, any logits give that item."""
+
+    def __init__(self, runner: Runner, mask: CatalogueConstraint, example_logits: Tensor) -> None:
+        self._runner, self._mask, self._no_logits = runner, mask, example_logits[:0]
+
+    @property
+    def mixes_depths(self) -> bool:
+        return self._runner.mixes_depths
+
+    def logits(self, trie: Trie, wanted: Array, live: Array | None) -> tuple[Array, Tensor]:
+        needs_model, taken, logits = self._mask.has_choices(trie, wanted), wanted[:0], self._no_logits
+        if needs_model.all():
+            return self._runner.logits(trie, wanted, live)
+        if needs_model.any():
+            taken, logits = self._runner.logits(trie, wanted[needs_model], live)
+        order = wanted[~needs_model | np.isin(wanted, taken)]
+        rows = torch.from_numpy(places(taken, order)).to(logits.device)
+        return order, logits.new_zeros(len(order), logits.shape[1]).index_copy_(0, rows, logits)
 
 
 def _check(catalogue: Catalogue, request: Request, eos_tokens: list[int], is_conditional: bool) -> None:
