@@ -6,8 +6,6 @@ tokens, even where the model meant to go on in some other way: "the Alps" lives 
 with "the".
 """
 
-from collections import defaultdict
-
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,31 +19,22 @@ model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 prompt = tokenizer.encode(PROMPT)
 full_stop = tokenizer.convert_tokens_to_ids(".")
-items = {(*tokenizer.encode(f" {item}"), full_stop): item for item in CATALOGUE}
-
-trie = defaultdict(set)
-for tokens in items:
-    for depth, token in enumerate(tokens):
-        trie[tokens[:depth]].add(token)
-
-
-def allowed_tokens(input_index: int, ids: torch.Tensor) -> list[int]:
-    return list(trie[tuple(ids[len(prompt) :].tolist())])
+grammar = sbs_decode.Grammar.tokens(tokenizer.encode(f" {item}") for item in CATALOGUE)
 
 
 def draw(conditional: bool) -> dict[str, float]:
     samples = sbs_decode.sample(
         model,
         torch.tensor([prompt]),
-        k=len(items),
+        k=len(CATALOGUE),
         seed=0,
-        prefix_allowed_tokens_fn=allowed_tokens,
+        grammar=grammar,
         conditional=conditional,
         eos_token_id=full_stop,
-        max_new_tokens=max(map(len, items)),
     )
     # Every item is drawn, so the weights are the probabilities. With a smaller k they would not be.
-    return {items[tuple(row["tokens"])]: row["weight"] for row in samples.records()}
+    rows = zip(grammar.catalogue.lookup(samples)[0].tolist(), samples.weights()[0].tolist(), strict=True)
+    return {CATALOGUE[place]: weight for place, weight in rows}
 
 
 masked, conditioned = draw(conditional=False), draw(conditional=True)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import GrammarError, InputTypeError
+from sbs_decode.samples import Samples
 from sbs_decode.search.table import Array
 
 Items = Iterable[Sequence[int]] | Tensor | Array
@@ -52,6 +53,12 @@ class Catalogue:
         digest.update((indices >= 0).data)
         self.definition = DEFINITION_PREFIX + digest.hexdigest()
         self._copies = {torch.device("cpu"): (torch.from_numpy(edges), torch.from_numpy(indices))}
+
+    def lookup(self, samples: Samples) -> Tensor:
+        """`[B, k]`: the place of each row's item among those given, the first if it is repeated, or -1."""
+        tokens, lengths = samples.tokens.flatten(0, 1), samples.lengths.flatten()
+        whole, before_eos = (self.indices(self.nodes(tokens, (lengths - n).clamp(min=0))) for n in (0, 1))
+        return whole.where(whole >= 0, before_eos).view_as(samples.lengths)
 
     def indices(self, nodes: Tensor) -> Tensor:
         """The number of the first item that ends at each node, or -1."""

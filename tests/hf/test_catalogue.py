@@ -98,6 +98,13 @@ def test_the_model_runs_only_where_there_is_a_choice():
     assert rows[-2:] == [2, 2]  # the prompts, and the prefix (2,) of each
 
 
+def test_lookup_gives_each_row_its_place_among_the_items():
+    samples = draw(tiny_t5(), k=7)
+    places = {next(iter(ended([item]))): ITEMS.index(item) for item in ITEMS}
+    expected = [[*map(places.get, rows), -1] for rows in drawn(samples)]
+    assert Grammar.tokens(ITEMS).catalogue.lookup(samples).tolist() == expected
+
+
 def test_a_function_can_narrow_a_catalogue():
     samples = draw(tiny_t5(), k=9, conditional=True, prefix_allowed_tokens_fn=lambda *_: [EOS, 2, 4])
     assert [sorted(rows) for rows in drawn(samples)] == [[(2, EOS), (4, 2, EOS)]] * 2
