@@ -60,6 +60,7 @@ CASES = {
     "qwen3": Case("qwen3", 151936, "bfloat16", _CUTS | {"temperature": 0.7, "repeats": 2}),
     "qwen3-float32": Case("qwen3", 151936, "float32", _RARE_CUTS | _REPAIRS | {"k": 1}, 1),
     "t5": Case("t5", 32128, "bfloat16", _RARE_CUTS | _REFERENCES | {"k": 10}),
+    "t5-wide": Case("t5", 32128, "bfloat16", {"k": 250, "temperature": 0.2}, 1),
     "t5-float32": Case("t5", 32128, "float32", _CUTS | _BANS),
     "marian": Case("marian", 58101, "bfloat16", _BANS | _REPAIRS | {"temperature": 0.5}),
     "marian-float32": Case("marian", 59514, "float32", _REFERENCES | {"k": 5}),

@@ -51,8 +51,12 @@ def descend(
     index = keep(all_blocks, None, None)
     blocks, pruned_blocks = _parted(all_blocks, index)
     parents, block_ids = index // next_tokens.blocks.count, index % next_tokens.blocks.count
+    rows = next_tokens.rows.gather(1, parents)
+    if torch.compiler.is_compiling():
+        rows, block_ids, *fields = _stored([rows, block_ids, *blocks])
+        blocks = Nodes(*fields)
 
-    tokens, token_log_probs = next_tokens.within(next_tokens.rows.gather(1, parents), block_ids)
+    tokens, token_log_probs = next_tokens.within(rows, block_ids)
     children = splits[1](blocks, token_log_probs)
     index = keep(children, parents, block_ids)
     survivors, pruned_tokens = _parted(children, index)
@@ -92,6 +96,15 @@ def beam_search(engine: Engine, root_keys: Tensor, k: int, policy: Policy = sele
         beam, blocks, tree.vocab_size = step.nodes, next_tokens.blocks, logits.shape[1]
         del logits, next_tokens  # so that two passes' logits are never held at once
     return tree
+
+
+@torch.library.custom_op("sbs_decode::stored", mutates_args=())
+def _stored(tensors: list[Tensor]) -> list[Tensor]:
+    """Inductor fuses nothing across this. It writes a broken kernel if two loops share a gathered value."""
+    return [each.clone() for each in tensors]
+
+
+_stored.register_fake(lambda tensors: [each.clone() for each in tensors])
 
 
 def _parted(children: Nodes, index: Tensor) -> tuple[Nodes, tuple[Tensor, Tensor]]:

@@ -105,10 +105,9 @@ class NextTokens:
         """The tokens of each block and log p(token | prefix, block), both `[..., block size]`."""
         rows, tokens, source = rows[..., None], self.blocks.tokens[blocks], self.logits.device
         logits = self.logits[rows.to(source), tokens.to(source)].to(rows.device)
-        scaled = self.blocks.padding[blocks].add_(logits, alpha=1 / self.temperature)
-        # Inductor writes a broken kernel for a `where` after the softmax.
-        log_probs = torch.where(rows < 0, self.blocks.only_child, scaled).log_softmax(-1)
-        return tokens, log_probs.nan_to_num_(nan=-math.inf, neginf=-math.inf)  # a block with no allowed token
+        log_probs = self.blocks.padding[blocks].add_(logits, alpha=1 / self.temperature).log_softmax(-1)
+        log_probs.nan_to_num_(nan=-math.inf, neginf=-math.inf)  # a block with no allowed token
+        return tokens, torch.where(rows < 0, self.blocks.only_child, log_probs)
 
     def log_probs(self, rows: Tensor, tokens: Tensor) -> Tensor:
         """log p(token | prefix), `[..., M]`. It is arbitrary for row -1."""
