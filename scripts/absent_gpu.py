@@ -43,7 +43,6 @@ H100 = SimpleNamespace(
     shared_memory_per_multiprocessor=228 * 2**10,
 )
 _OPTIONS = {
-    "triton.cudagraphs": True,
     "compile_threads": 1,
     "fx_graph_cache": False,
     # These three would run something on the device.
@@ -62,13 +61,13 @@ static impl::DeviceGuardImplRegistrar idle(kCUDA, new impl::NoOpDeviceGuardImpl<
 class Build(NamedTuple):
     source: str
     """The module that inductor wrote. Each of its kernels has been compiled."""
-    recordings: int
-    """How many CUDA graphs it would be cut into."""
+    recordings: list[dict]
+    """What inductor would say of each CUDA graph into which it cuts the module."""
     call: Any
     """It takes tensors on the CPU, and works only under Triton's interpreter."""
 
 
-def build(graph, inputs, on_host):
+def build(graph, inputs, on_host, options):
     """Compile Dynamo's graph of CPU tensors as if all but the inputs number `on_host` were on the device."""
     moved = torch.fx.GraphModule(graph, torch.fx.Graph.__deepcopy__(graph.graph))
     for node in moved.graph.nodes:
@@ -91,8 +90,8 @@ def build(graph, inputs, on_host):
         mock.patch.object(compile_fx, "cudagraphify", side_effect=lambda call, *_, **__: call) as record,
         mock.patch.object(GraphLowering, "save_output_code") as save,
     ):
-        call = compile_fx.compile_fx(moved, fakes, config_patches=_OPTIONS)
-    return Build(save.call_args.args[0], record.call_count, call)
+        call = compile_fx.compile_fx(moved, fakes, config_patches=options | _OPTIONS)
+    return Build(save.call_args.args[0], [each.kwargs for each in record.call_args_list], call)
 
 
 def install(load_kernel=None):

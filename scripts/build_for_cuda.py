@@ -26,6 +26,7 @@ from sbs_decode.hf import compat
 from sbs_decode.hf.engine import clone, fixed_rows, plan
 
 EOS = 1
+INDUCTOR_OPTIONS = fixed_rows.COMPILE_OPTIONS["options"]
 _LAYERS = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "head_dim": 128}
 _LAYERS |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 8192}
 _MARIAN = {"layers": 1, "attention_heads": 4, "ffn_dim": 512}
@@ -85,7 +86,7 @@ class Backend:
 
         def run(*inputs):
             if not built:
-                built.append(absent_gpu.build(graph, inputs, on_host))
+                built.append(absent_gpu.build(graph, inputs, on_host, INDUCTOR_OPTIONS))
                 self.builds += built
                 self.faults |= {*faults_of(*built, [inputs[i] for i in static])}
             for i in static:  # it holds the first, so that no other can take its place
@@ -97,8 +98,10 @@ class Backend:
 
 
 def faults_of(build, static_inputs):
-    if build.recordings != 1:
-        yield f"the step is {build.recordings} CUDA graphs"
+    if len(build.recordings) != 1:
+        yield f"the step is {len(build.recordings)} CUDA graphs"
+    if any({*each["mutated_input_idxs"]} - {*each["static_input_idxs"]} for each in build.recordings):
+        yield "the step writes to an input that is not static"
     if re.search(r"async_compile\.cpp|= empty_strided_cpu", build.source):
         yield "a part of the step runs on the CPU"
     caches = [each for each in static_inputs if each.ndim == 4 and each.shape[1] > 1]
@@ -147,11 +150,14 @@ def check(case, interprets):
     sbs_decode.optimize(model)
     for seed, eager in zip(seeds, expected, strict=True):
         compiled = search(model, case, seed)
-        # The trail has each node's parent, token, length, status and 64 bits of noise.
+        # The trail has each node's parent, token, length, status and noise, and then the bits of its scores.
         if not torch.equal(compiled.trail[..., :5], eager.trail[..., :5]):
             backend.faults.add("the tokens or their noise differ from the eager step's")
-        for name in {"log_probs", "gumbels", "threshold", "token_entropies", "reference_probs"} & {*eager}:
-            torch.testing.assert_close(compiled[name], eager[name], atol=1e-4, rtol=1e-5)
+        ours, theirs = (
+            [each.trail[..., 5:].view(torch.float64), each.get("reference_probs")]
+            for each in (compiled, eager)
+        )
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     if len(backend.builds) != 1:
         backend.faults.add(f"two calls in one bucket made {len(backend.builds)} graphs")
     return sum(build.source.count("async_compile.triton(") for build in backend.builds), backend.faults

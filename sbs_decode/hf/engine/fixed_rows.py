@@ -31,7 +31,8 @@ from sbs_decode.search.gumbel import Nodes
 from sbs_decode.search.step import Policy, Step
 from sbs_decode.search.vocabulary import Blocks, NextTokens, Predictions
 
-COMPILE_OPTIONS: dict[str, Any] = {"mode": "reduce-overhead"}
+# With padded strides, inductor can write a buffer in one layout and read it in another.
+COMPILE_OPTIONS: dict[str, Any] = {"options": {"triton.cudagraphs": True, "comprehensive_padding": False}}
 _STEPS_PER_CHECK = 6
 _WATCHED_BUCKET = 64  # tokens; a compiled step serves one shape
 
