@@ -78,7 +78,9 @@ def build(graph, inputs, on_host, options):
     for old, new in zip(graph.graph.nodes, moved.graph.nodes, strict=True):
         if old.op == "placeholder":
             new._dynamo_source = old._dynamo_source
+    # Without these, inductor would not know which inputs are static.
     moved._param_name_to_source = graph._param_name_to_source
+    moved.meta["dynamo_compile_id"] = graph.meta["dynamo_compile_id"]
     moved.recompile()
     with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()) as mode:
         fakes = [
