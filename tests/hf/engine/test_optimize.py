@@ -111,3 +111,11 @@ def test_an_adapter_that_is_unmerged_during_the_forward_pass_is_not_stale(model)
     adapted.merge_adapter()
     with adapted.disable_adapter():
         assert_rescores(base, PROMPTS, run(adapted))
+
+
+@pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
+def test_the_packed_weights_can_be_freed(model):
+    expected = drawn(run(optimize(model)))
+    assert model.lm_head in linear._packed
+    assert drawn(run(optimize(model, enabled=False))) == expected
+    assert not any(module in linear._packed for module in model.modules())
