@@ -1,4 +1,4 @@
-"""The options of `sample` that say which outputs count as distinct, and which as valid."""
+"""The options that say which outputs count as distinct, and which as valid."""
 
 from argparse import Namespace
 from typing import Any
@@ -15,7 +15,7 @@ def arguments(args: Namespace) -> dict[str, Any]:
     """The keyword arguments of `sample`, checked as far as they can be without a model."""
     grammar = _grammar(args)
     if args.max_draws is not None and args.distinct == "tokens":
-        raise InputError("--max-draws limits the search for distinct texts, so leave out --distinct tokens")
+        raise InputError("--max-draws limits the search for distinct texts, so it needs --distinct text")
     if args.max_draws is not None and args.max_draws < args.k:
         raise InputError(f"--max-draws is {args.max_draws}, which is too few for -k {args.k}")
     if grammar is None and args.conditional is not None:

@@ -9,9 +9,10 @@ from sbs_decode.cli.records import Record
 
 class Format(NamedTuple):
     render: Callable[[Record], str]
-    header: str = ""
     is_numbered: bool = True
     """Whether each piece names its input. Otherwise a missing piece would shift all later ones."""
+    held_back: Callable[[], str] = str
+    """What `render` has kept for the end, if the run does not get there."""
 
 
 def mbr_line(record: Record) -> str:

@@ -1,7 +1,7 @@
 """What a command gives to the pipeline."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sbs_decode.cli.formats import Format
 from sbs_decode.cli.records import Record
@@ -17,6 +17,8 @@ class Job(ABC):
     """Of the progress bar."""
     inputs: list[Input]
     references: Sequence[Sequence[str]] = ()
+    signatures: Mapping[str, str] = {}
+    """Those of its metrics."""
     settings: Record
     """The command's own options that shape its records. A run resumes only with the same ones."""
     format: Format | None
@@ -40,5 +42,5 @@ class Job(ABC):
         """Take note of a record for the summary, whichever process or earlier start wrote it."""
 
     @abstractmethod
-    def summary(self) -> Record | None:
-        """The fields of a last record, about all lines."""
+    def summary(self, settings: Record) -> Record | None:
+        """The fields of a last record, about all lines of a run with these `settings`."""

@@ -4,15 +4,17 @@ import json
 import math
 import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from sbs_decode.cli.records import METRICS
 from sbs_decode.errors import InputError
 from sbs_decode.jobs.files import STDIN
-from sbs_decode.text.strings import is_valid_text
+from sbs_decode.text.strings import composed, is_valid_text
 
 MAX_K = 10_000
+_TOKENIZERS = "13a, intl, char, none, zh, ja-mecab, ko-mecab, spm, flores101, flores200, spBLEU-1K"
 
 Number = TypeVar("Number", int, float)
 
@@ -36,6 +38,7 @@ _length = number(int, lambda value: value >= 0, "an integer of at least 0")
 _sample_size = number(int, lambda value: 1 <= value <= MAX_K, f"an integer from 1 to {MAX_K:,}")
 _temperature = number(float, lambda value: 0 < value < math.inf, "a finite number above 0")
 _share = number(float, lambda value: 0 < value <= 1, "a number above 0 and at most 1")
+_fraction = number(float, lambda value: 0 < value < 1, "a number between 0 and 1")
 
 
 def text(value: str) -> str:
@@ -61,9 +64,31 @@ def _setting(value: str) -> tuple[str, Any]:
         raise ArgumentTypeError(f"must be NAME=JSON, such as eos_token_id=[1,2], got {value!r}") from None
 
 
-def add_file_options(parser: ArgumentParser, formats: list[str]) -> None:
+def metric(*names: str) -> Callable[[str], str]:
+    """An argparse type: one of the `names`, or a user's function."""
+
+    def parse(value: str) -> str:
+        if value not in names and not re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", value):
+            wanted = f"{', '.join(names)} or module:function, as in judge:score for judge.py"
+            raise ArgumentTypeError(f"must be {wanted}, got {value!r}")
+        return value
+
+    return parse
+
+
+def _pattern(value: str) -> re.Pattern[str]:
+    """An argparse type."""
+    try:
+        return re.compile(composed(text(value)))
+    except re.error as error:
+        raise ArgumentTypeError(f"{value!r} is no regular expression: {error}") from None
+
+
+def add_file_options(
+    parser: ArgumentParser, formats: list[str], content: str = "a text or chat messages"
+) -> None:
     add = parser.add_argument
-    add("--field", metavar="NAME", help="read JSON Lines, with a text or chat messages in the field NAME")
+    add("--field", metavar="NAME", help=f"read JSON Lines, with {content} in the field NAME")
     add("--encoding", default="utf-8", help="of the text that is read (default: utf-8)")
     add(
         "-o",
@@ -92,7 +117,7 @@ def check_server_options(args: Namespace, process_count: int) -> None:
 def reads_standard_input(args: Namespace) -> bool:
     if args.command == "sample":
         return not args.texts and args.file in (None, STDIN)
-    return STDIN in (args.source, *args.references)
+    return STDIN in (args.source, *(args.references or ()))
 
 
 def add_model_options(parser: ArgumentParser) -> None:
@@ -125,6 +150,7 @@ def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:
     add("--top-k", type=count, metavar="N", help="keep the N most probable tokens at each step")
     add("--top-p", type=_share, metavar="P", help="keep the most probable tokens that add up to P")
     add("--min-p", type=_share, metavar="P", help="keep the tokens at least P times as probable as the best")
+    add("--epsilon-cutoff", type=_fraction, metavar="P", help="keep the tokens of probability P or more")
     add("--max-new-tokens", type=count, metavar="N", help="(default: 512, or less if the model needs it)")
     add("--min-new-tokens", type=_length, metavar="N", help="(default: the checkpoint's, which 0 turns off)")
     add(
@@ -142,6 +168,48 @@ def add_sampling_options(parser: ArgumentParser, k: int = 10) -> None:
         metavar="TEXT",
         help=r"end an output after TEXT, in which \n is a line break (repeatable)",
     )
+
+
+def add_choosing_options(parser: ArgumentParser, distinct: str) -> None:
+    group = parser.add_argument_group("distinct and valid outputs")
+    add, add_grammar = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add(
+        "--distinct", choices=["text", "tokens"], default=distinct, help="what differs (default: %(default)s)"
+    )
+    add("--max-draws", type=count, metavar="N", help="to find k texts (default: 16 k, at least 128)")
+    add_grammar("--json-schema", metavar="FILE", help="give only JSON that fits the schema in FILE")
+    add_grammar("--regex", type=text, metavar="PATTERN", help="give only texts that match as a whole")
+    add(
+        "--conditional",
+        action=BooleanOptionalAction,
+        help="sample exactly from the valid outputs (the default), or just mask each step",
+    )
+    add("--max-expansions", type=count, metavar="N", help="of that search (default: 2000 + 100 k)")
+
+
+def add_scoring_options(parser: ArgumentParser, default: str) -> Callable[..., Any]:
+    """REFERENCE, and the metrics. It returns the function that adds a further option to their group."""
+    files = parser.add_argument("references", nargs="+", metavar="REFERENCE", help="one reference per line")
+    files.required = False  # nargs="*" would refuse options in front of it
+    add = parser.add_argument_group("scoring").add_argument
+    add(
+        "--metric",
+        action="append",
+        type=metric(*METRICS),
+        metavar="NAME",
+        help=f"{', '.join(METRICS)} or module:function (repeatable; default: {default})",
+    )
+    add("--extract", type=_pattern, metavar="REGEX", help="for exact: the answer is its last match, or group")
+    add("--pass-at", action="extend", nargs="+", type=count, metavar="N", help="add pass@N, for N up to k")
+    add("--reference-field", metavar="NAME", help="the field with the reference, in REFERENCE or the records")
+    add("--level", type=_fraction, default=0.95, help="of the confidence intervals (default: %(default)s)")
+    add(
+        "--tokenize",
+        metavar="NAME",
+        help=f"sacrebleu's tokenizer for BLEU: {_TOKENIZERS} (default: the one for --target-lang, or 13a)",
+    )
+    add("--lines", action=BooleanOptionalAction, help="list each line in the table (default: up to 20 lines)")
+    return add
 
 
 def prompt_settings(args: Namespace) -> dict[str, Any]:
@@ -163,5 +231,5 @@ def checkpoint_settings(args: Namespace) -> dict[str, Any]:
 
 def sampling_settings(args: Namespace) -> dict[str, Any]:
     """The keyword arguments of `TextModel.sample`."""
-    names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "max_new_tokens")
+    names = ("k", "seed", "temperature", "top_k", "top_p", "min_p", "epsilon_cutoff", "max_new_tokens")
     return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -12,15 +12,19 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from sbs_decode.cli.errors import note
 from sbs_decode.cli.formats import Format
-from sbs_decode.cli.records import Record, identity
+from sbs_decode.cli.records import Record
 from sbs_decode.cli.signals import uninterrupted
 from sbs_decode.errors import InputError
 from sbs_decode.jobs import journal
 from sbs_decode.jobs.identity import differences
+from sbs_decode.samples.lines import run_of
 from sbs_decode.writing import naming_file, replace_file
 
 JSON_LINES = Format(journal.dump)
+Blanks = Mapping[int, Record | None]
+"""The blank lines, with their records if they get any."""
 
 _LAST = math.inf  # the place of a summary, which has no line
 _RUN_FIELDS = {"model_revision", "inputs_digest", "settings"}
@@ -33,8 +37,8 @@ class Output:
     seed: int | None = None
     """That of the run to resume."""
 
-    def begin(self, run: Record, blanks: Mapping[int, Record | None]) -> Iterator[Record]:
-        """Yield the records of earlier starts of this run. `blanks` has those of the blank lines."""
+    def begin(self, run: Record, blanks: Blanks, signatures: Mapping[str, str]) -> Iterator[Record]:
+        """Yield the records of earlier starts of this run. `signatures` are those of its metrics."""
         return iter(())
 
     def add(self, records: Sequence[Record]) -> None:
@@ -65,13 +69,13 @@ class _Stream(Output):
     """Writes each record once all earlier ones are written."""
 
     def __init__(self, format: Format) -> None:
-        self._format, self._header = format, format.header
+        self._format = format
         self._waiting: dict[int, Record] = {}
         self._next_line = 1
         if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8")
 
-    def begin(self, run: Record, blanks: Mapping[int, Record | None]) -> Iterator[Record]:
+    def begin(self, run: Record, blanks: Blanks, signatures: Mapping[str, str]) -> Iterator[Record]:
         self._blanks = blanks
         return iter(())
 
@@ -90,12 +94,13 @@ class _Stream(Output):
         with uninterrupted():
             for line in sorted(self._waiting) if self._format.is_numbered else ():
                 self._write(self._waiting[line])
+            if text := self._format.held_back():
+                print(text, end="", flush=True)
 
     def _write(self, record: Record | None) -> None:
         if record:
             with naming_file("standard output"), tqdm.external_write_mode():
-                print(self._header + self._format.render(record), end="", flush=True)
-            self._header = ""
+                print(self._format.render(record), end="", flush=True)
 
 
 class _File(Output):
@@ -113,17 +118,22 @@ class _File(Output):
         else:
             self._check_text()
 
-    def begin(self, run: Record, blanks: Mapping[int, Record | None]) -> Iterator[Record]:
+    def begin(self, run: Record, blanks: Blanks, signatures: Mapping[str, str]) -> Iterator[Record]:
         self._missing = dict(blanks)
-        self._has_summary = False
+        self._has_summary, count = False, 0
         for _, record in self._read():
-            if changes := differences(identity(record), run):
+            if changes := differences(run_of(record), run):
                 raise InputError(f"{self._records_path} holds a different run ({changes}): {_ADVICE}")
             if "line" in record:
                 self._missing.pop(record["line"], None)
+                count += 1
                 yield record
+            elif changes := differences(record.get("signatures", {}), signatures):
+                raise InputError(f"{self._records_path} was scored in another way ({changes}): {_ADVICE}")
             else:
                 self._has_summary = True
+        if count and not self._has_summary and any(":" in metric for metric in signatures):
+            note(f"{count} lines keep their scores: if your function now gives others, choose a new --output")
         self._check_text()
         journal.end_last_line(self._records_path)
 
@@ -155,8 +165,7 @@ class _File(Output):
                 yield file.readline()
 
     def _text(self) -> Iterator[bytes]:
-        yield self._format.header.encode()
-        yield from (self._format.render(record).encode() for _, record in self._read())
+        return (self._format.render(record).encode() for _, record in self._read())
 
     def _check_text(self) -> None:
         """A file in another format is ours only if the records give it again."""

@@ -1,13 +1,12 @@
 """The command line. It imports nothing heavy, so that `--help` is quick."""
 
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any, NoReturn
 
 from sbs_decode import __version__
 from sbs_decode.cli import options
 
-_TOKENIZERS = "13a, intl, char, none, zh, ja-mecab, ko-mecab, spm, flores101, flores200, spBLEU-1K"
 _SUMMARIES = {
     "diversity": "compare BLEU and diversity of four ways to get k translations",
     "estimation": "compare estimators of expected BLEU and entropy",
@@ -23,8 +22,6 @@ _OVERRIDES = {
     "out": ("FOLDER", "for raw results, tables and figures"),
 }
 
-_level = options.number(float, lambda value: 0 < value < 1, "a number between 0 and 1, such as 0.95")
-
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -39,7 +36,7 @@ def build_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for add_command in (_add_sample, _add_evaluate, _add_compare, _add_experiments):
+    for add_command in (_add_sample, _add_score, _add_evaluate, _add_compare, _add_experiments):
         add_command(subparsers)
     for command in subparsers.choices.values():
         command.set_defaults(help_text=command.format_help)
@@ -58,42 +55,45 @@ def _add_sample(subparsers: Any) -> None:
     texts.required = False  # nargs="*" would refuse options between MODEL and TEXT
     parser.add_argument("-f", "--file", help="read one input per line (default: standard input)")
     options.add_file_options(parser, formats=["table", "jsonl", "mbr", "nbest"])
-    options.add_sampling_options(parser)
-    group = parser.add_argument_group("distinct and valid outputs")
-    add, add_grammar = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    add("--distinct", choices=["text", "tokens"], default="text", help="what must differ (default: text)")
-    add("--max-draws", type=options.count, metavar="N", help="to find k texts (default: 16 k, at least 128)")
-    add_grammar("--json-schema", metavar="FILE", help="give only JSON that fits the schema in FILE")
-    add_grammar("--regex", type=options.text, metavar="PATTERN", help="give only texts that match as a whole")
-    add(
-        "--conditional",
-        action=BooleanOptionalAction,
-        help="sample exactly from the valid outputs (the default), or just mask each step",
+    parser.add_argument(
+        "--metric",
+        type=options.metric("chrf", "bleu", "ter"),
+        metavar="NAME",
+        help="by which --format mbr chooses: chrf (the default), bleu, ter or module:function",
     )
-    add("--max-expansions", type=options.count, metavar="N", help="of that search (default: 2000 + 100 k)")
+    options.add_sampling_options(parser)
+    options.add_choosing_options(parser, "text")
     parser.set_defaults(module="sample")
+
+
+def _add_score(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "score",
+        usage="%(prog)s SAMPLES [REFERENCE ...] [options]",
+        help="estimate any metrics from saved outputs, with no model",
+        description="Estimate the expected scores of saved outputs, with intervals.",
+    )
+    parser.add_argument("samples", metavar="SAMPLES", help="the JSON Lines of sample, or one output per line")
+    options.add_file_options(parser, formats=["table", "jsonl"], content="another system's output")
+    add = options.add_scoring_options(parser, "bleu and chrf")
+    add("--target-lang", type=options.text, metavar="CODE", help="of the references, such as zh, for BLEU")
+    add("--source", metavar="FILE", help="the inputs behind a file of one output per line")
+    add("--batch-size", type=options.count, metavar="N", help="lines scored at once (default: 256 / k)")
+    parser.set_defaults(module="score")
 
 
 def _add_evaluate(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "evaluate",
-        usage="%(prog)s MODEL SOURCE REFERENCE [REFERENCE ...] [options]",
-        help="estimate expected BLEU, chrF and entropy on a test set",
-        description="Estimate the expected sentence BLEU and chrF of a model's outputs, and their entropy, "
-        "with intervals: for each line, and as means over the file.",
+        usage="%(prog)s MODEL SOURCE [REFERENCE ...] [options]",
+        help="sample and score in one run",
+        description="Draw k distinct outputs for each input, and estimate the expected scores.",
     )
     options.add_model_options(parser)
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help="a file with one input per line")
-    add("references", nargs="+", metavar="REFERENCE", help="a file with a reference for each line")
+    parser.add_argument("source", metavar="SOURCE", help="a file with one input per line")
     options.add_file_options(parser, formats=["table", "jsonl"])
-    add("--reference-field", metavar="NAME", help="read each REFERENCE as JSON Lines, with the text in NAME")
-    add("--level", type=_level, default=0.95, help="of the confidence intervals (default: %(default)s)")
-    add(
-        "--tokenize",
-        metavar="NAME",
-        help=f"sacrebleu's tokenizer for BLEU: {_TOKENIZERS} (default: the one for --target-lang, or 13a)",
-    )
+    add = options.add_scoring_options(parser, "bleu, chrf and entropy")
+    add("--keep-outputs", action="store_true", help="add the outputs to the records, for score to read")
     add(
         "--no-control-variates",
         dest="control_variates",
@@ -101,18 +101,19 @@ def _add_evaluate(subparsers: Any) -> None:
         help="estimate BLEU and chrF from the outputs' scores alone, which has more noise",
     )
     options.add_sampling_options(parser, k=20)
+    options.add_choosing_options(parser, "tokens")
     parser.set_defaults(module="evaluation")
 
 
 def _add_compare(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "compare",
-        help="compare two systems, given the output of evaluate for each",
-        description="Report A minus B in expected BLEU, chrF and entropy, with an interval for the noise of "
+        help="compare two systems, given the output of score or evaluate for each",
+        description="Report A minus B in every metric that both have, with an interval for the noise of "
         "sampling on these sentences, and a paired bootstrap over the sentences.",
     )
     add = parser.add_argument
-    add("first", metavar="A", help="the JSON Lines of evaluate for one system")
+    add("first", metavar="A", help="the JSON Lines of score or evaluate for one system")
     add("second", metavar="B", help="those for the other, on the same test set")
     add("--encoding", default="utf-8", help="of the two files (default: utf-8)")
     add("--format", choices=["table", "jsonl"], help="(default: a table on a terminal, else JSON Lines)")

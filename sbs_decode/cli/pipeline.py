@@ -12,7 +12,7 @@ from sbs_decode.cli import options
 from sbs_decode.cli.errors import note
 from sbs_decode.cli.job import Job
 from sbs_decode.cli.outputs import JSON_LINES, Output, open_output
-from sbs_decode.cli.records import Record, identity, with_carried_fields
+from sbs_decode.cli.records import Record, with_carried_fields
 from sbs_decode.cli.signals import uninterrupted
 from sbs_decode.errors import InputError
 from sbs_decode.jobs.identity import digest, versions
@@ -25,6 +25,7 @@ from sbs_decode.jobs.progress import progress_bar
 from sbs_decode.jobs.served import ServedModel
 from sbs_decode.jobs.settings import MINIMA
 from sbs_decode.samples import Samples
+from sbs_decode.samples.lines import run_of
 from sbs_decode.text.prompts import Prompt
 
 
@@ -61,7 +62,7 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
     settings = {"seed": drawn_seed, "max_new_tokens": model.output_limit(args.max_new_tokens)}
     settings |= options.sampling_settings(args)
     origin = _origin(args, job, model, prompts, settings | configured)
-    processes.check_same(identity(origin))
+    processes.check_same(run_of(origin))
     arguments = {"tokenizer": model.tokenizer, **settings}
 
     def record(line: int, fields: Record) -> Record:
@@ -80,7 +81,7 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
     blank_lines = set(range(1, len(contents) + 1)) - {prompt.line for prompt in prompts}
     blanks = {line: job.blank and record(line, job.blank) for line in blank_lines}
     done = set()
-    for earlier in output.begin(identity(origin), blanks):
+    for earlier in output.begin(run_of(origin), blanks, job.signatures):
         done.add(earlier["line"])
         job.collect(earlier)
     done = processes.from_main(done) - blank_lines
@@ -110,7 +111,7 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
             for _, records in processes.in_rounds(pending, Halving(draw)):
                 store(records)
     if processes.is_main:
-        summary = job.summary()
+        summary = job.summary(origin["settings"])
         output.finish(summary and summary | origin)
 
 
@@ -136,6 +137,7 @@ def _origin(
         "model": args.model,
         "model_revision": revision,
         "inputs_digest": digest([job.inputs, prompts, job.references]),
+        "inputs_count": len(job.inputs),
         "settings": {name: value for name, value in settings.items() if value is not None},
         "versions": versions("transformers", "torch"),
     }

@@ -1,20 +1,16 @@
 """The records that the commands write, one per input."""
 
-import math
 from typing import Any
 
 Record = dict[str, Any]
 
-METRICS = ("bleu", "chrf", "entropy")
-"""What `evaluate` estimates."""
-
+CORPUS = ("corpus-bleu", "corpus-chrf")
+METRICS = ("bleu", "chrf", "ter", *CORPUS, "exact", "entropy")
+MASSES = ("covered_mass", "truncated_mass")
+SCORE_FIELDS = ("kind", "state", *MASSES)
 # Only some runs write these, and readers go by whether they are there.
-_OPTIONAL_FIELDS = ("acceptance", "mbr")
-
-
-def finite(value: float) -> float | None:
-    """JSON has no infinity."""
-    return value if math.isfinite(value) else None
+_OPTIONAL_FIELDS = ("acceptance", "mbr", "draws", "root_key")
+OUTPUT_FIELDS = ("samples", "threshold", "log_unsampled_mass", "capped", *_OPTIONAL_FIELDS)
 
 
 def with_carried_fields(record: Record, fields: Record) -> Record:
@@ -26,8 +22,3 @@ def with_carried_fields(record: Record, fields: Record) -> Record:
             new_name = f"input_{new_name}"
         record[new_name] = value
     return record
-
-
-def identity(record: Record) -> Record:
-    """What a record shares with all others of its run. The model's path and the batch size may change."""
-    return {name: record[name] for name in ("model_revision", "inputs_digest")} | record["settings"]

@@ -5,21 +5,25 @@ import sys
 from argparse import Namespace
 from collections import defaultdict
 from functools import partial
+from typing import Any
+
+import torch
 
 from sbs_decode.cli import choosing, options, pipeline
 from sbs_decode.cli.errors import note
 from sbs_decode.cli.formats import Format, mbr_line, nbest_lines
+from sbs_decode.cli.functions import Function
 from sbs_decode.cli.job import Job
-from sbs_decode.cli.records import Record, finite
+from sbs_decode.cli.records import Record
 from sbs_decode.cli.tables import samples_table
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.mbr import minimum_bayes_risk
+from sbs_decode.estimators.metrics import UnsplitTextError, sentence_scores
 from sbs_decode.jobs.files import STDIN, read_lines
 from sbs_decode.jobs.inputs import Input, parse_inputs
 from sbs_decode.jobs.model import TextModel
 from sbs_decode.samples import Samples
-
-_ROW_FIELDS = ("text", "log_prob", "log_mass", "weight", "truncated", "gumbel", "tokens")
+from sbs_decode.samples.lines import to_records
 
 
 def run(args: Namespace) -> None:
@@ -30,7 +34,7 @@ class Sampling(Job):
     label = "Sampling"
 
     def __init__(self, args: Namespace) -> None:
-        self._names_languages = bool(args.source_lang or args.target_lang)
+        self._names_languages = bool(args.source_lang or (args.target_lang and args.metric != "bleu"))
         self._arguments = choosing.arguments(args)
         self.inputs = _read_inputs(args)
         self.format = {
@@ -43,7 +47,11 @@ class Sampling(Job):
         self._noted: defaultdict[str, list[int]] = defaultdict(list)
         self.blank = {"samples": [], "threshold": None, "log_unsampled_mass": None, "capped": False}
         if args.format == "mbr":
-            self.settings["mbr"], self.blank["mbr"] = "chrf", ""
+            metric = self.settings["mbr"] = args.metric or "chrf"
+            self.blank["mbr"], self._language = "", args.target_lang
+            self._utility: Any = metric if metric in ("bleu", "chrf") else _utility(metric)
+        elif args.metric:
+            raise InputError("--metric chooses the output of --format mbr: to score the outputs, use `score`")
 
     def check(self, model: TextModel) -> None:
         if self._names_languages and not any(model.languages):
@@ -56,9 +64,18 @@ class Sampling(Job):
         return self._arguments
 
     def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
-        records = _sample_fields(samples, texts)
+        records = to_records(samples, texts)
         if "mbr" in self.settings:
-            for record, decision in zip(records, minimum_bayes_risk(samples, texts), strict=True):
+            sources = (
+                [(line, self.inputs[line - 1].content) for line in lines] if callable(self._utility) else None
+            )
+            try:
+                decisions = minimum_bayes_risk(
+                    samples, texts, self._utility, sources=sources, trg_lang=self._language
+                )
+            except UnsplitTextError as error:
+                raise InputError("BLEU cannot split the outputs into words: give --target-lang") from error
+            for record, decision in zip(records, decisions, strict=True):
                 record["mbr"] = decision.text
         return records
 
@@ -71,7 +88,7 @@ class Sampling(Job):
         for message in filter(notes.get, notes):
             self._noted[message].append(record["line"])
 
-    def summary(self) -> None:
+    def summary(self, settings: Record) -> None:
         for message, lines in sorted(self._noted.items()):
             listed = ", ".join(map(str, sorted(lines)[:10])) + ", ..." * (len(lines) > 10)
             note(message.format(f"{len(lines)} of the inputs") + f" (line {listed})")
@@ -94,20 +111,15 @@ def _read_inputs(args: Namespace) -> list[Input]:
     return [Input(text, {}) for text in args.texts]
 
 
-def _sample_fields(samples: Samples, texts: list[list[str]]) -> list[Record]:
-    draws = samples.draws or samples
-    records: list[Record] = [
-        {"samples": []}
-        | {name: finite(float(draws[name][index])) for name in ("threshold", "log_unsampled_mass")}
-        | {"capped": capped}
-        for index, capped in enumerate(samples.capped.tolist())
-    ]
-    log_masses = samples.log_masses.tolist()
-    for row in samples.records():
-        index, place = row["input"], row["row"]
-        row.update(text=texts[index][place], log_mass=log_masses[index][place])
-        records[index]["samples"].append({name: row[name] for name in _ROW_FIELDS})
-    if (acceptance := samples.acceptance) is not None:
-        for record, value in zip(records, acceptance.value.tolist(), strict=True):
-            record["acceptance"] = value
-    return records
+def _utility(name: str) -> Any:
+    """The function from candidates, references and the source to their matrix. Higher is better."""
+    function = Function(name) if ":" in name else None
+
+    def utility(candidates: list[str], references: list[str], source: tuple[int, Any]) -> Any:
+        if function is None:
+            return -sentence_scores([candidates] * len(references), references, "ter").values.T
+        line, content = source
+        triples = [(text, reference, content) for text in candidates for reference in references]
+        return torch.tensor(function(triples, f"line {line}"), dtype=torch.float64).view(len(candidates), -1)
+
+    return utility

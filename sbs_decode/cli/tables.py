@@ -1,6 +1,7 @@
 """Records as tables for people."""
 
 import io
+import math
 import re
 from decimal import Decimal
 
@@ -8,13 +9,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sbs_decode.cli.records import Record
+from sbs_decode.cli.records import MASSES, Record
 
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_METRICS = {"bleu": "BLEU", "chrf": "chrF", "entropy": "entropy (nats)"}
-_ROW = "{:>5}  {:>23}  {:>23}  {:>23}  {:>7}  {:>7}\n"
-
-ESTIMATES_HEADER = _ROW.format("line", *_METRICS.values(), "covered", "cut off")
+_LABELS = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER", "entropy": "entropy (nats)"}
+_LABELS |= {"corpus-bleu": "corpus BLEU", "corpus-chrf": "corpus chrF"}
 
 
 def samples_table(record: Record, for_file: bool = False) -> str:
@@ -59,45 +58,86 @@ def samples_table(record: Record, for_file: bool = False) -> str:
     return capture.get().encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def estimates_row(record: Record) -> str:
-    def cell(estimate: Record) -> str:
-        low, high = ("inf" if end is None else f"{end:.2f}" for end in estimate["interval"])
-        return f"{estimate['value']:.2f} [{low}, {high}]"
+class ScoresTable:
+    """The means lead, so the rows of single lines are held back until the end."""
 
-    masses = (f"{record[name]:.1%}" for name in ("covered_mass", "truncated_mass"))
-    row = _ROW.format(record.get("line", "mean"), *(cell(record[name]) for name in _METRICS), *masses)
-    if record["kind"] != "mean":
-        return row
-    settings = record["settings"]
-    return (
-        f"{row}\n{record['level'] * 100:g}% intervals, k={settings['k']}, "
-        f"temperature {settings['temperature']:g}, seed {settings['seed']}\n"
-    ) + "".join(f"{_METRICS[name]}: {signature}\n" for name, signature in record["signatures"].items())
+    def __init__(self, metrics: list[str], shows_lines: bool) -> None:
+        self._metrics, self._shows_lines = metrics, shows_lines
+        self._rows: dict[int, str] = {}
+
+    def render(self, record: Record) -> str:
+        if "line" in record:
+            cells = [
+                f"{_number(record[name]['value'], name)} {_interval(record[name]['interval'], name)}"
+                for name in self._metrics
+            ]
+            self._rows[record["line"]] = "\t".join(
+                [str(record["line"]), *cells, *(f"{record[name]:.1%}" for name in MASSES)]
+            )
+            return ""
+        rows = [["", "mean", "over inputs", "sampling noise"]]
+        for name in self._metrics:
+            spans = (_interval(record[name][kind], name) for kind in ("bootstrap_interval", "interval"))
+            rows.append([_LABELS.get(name, name), _number(record[name]["value"], name), *spans])
+        settings, covered, cut = record["settings"], *(record[name] for name in MASSES)
+        facts = f"{record['level'] * 100:g}% intervals, {record['sentences']} lines"
+        if "seed" in settings:
+            facts += (
+                f", k={settings['k']}, temperature {settings['temperature']:g}, seed {settings['seed']}\n"
+            )
+            facts += f"the outputs cover {covered:.1%} of the probability, and {cut:.1%} is cut off"
+        signatures = "".join(
+            f"{_LABELS[name]}: {text}\n" for name, text in record["signatures"].items() if name in _LABELS
+        )
+        if not self._shows_lines:
+            self._rows.clear()
+        lines = self.take_rows()
+        return f"{_columns(rows)}\n{facts}\n{signatures}" + (lines and f"\n{lines}")
+
+    def take_rows(self) -> str:
+        rows = [self._rows.pop(line).split("\t") for line in sorted(self._rows)]
+        header = ["line", *(_LABELS.get(name, name) for name in self._metrics), "covered", "cut off"]
+        return _columns([header, *rows]) if rows else ""
 
 
 def comparison_table(record: Record) -> str:
-    def span(ends: list[float | None]) -> str:
-        low, high = (
-            f"{sign}inf" if end is None else f"{end:+.2f}" for sign, end in zip("-+", ends, strict=True)
-        )
-        return f"[{low}, {high}]"
-
-    row, level = "{:<14}  {:>7}  {:>7}  {:>7}  {:>18}  {:>18}\n".format, f"{record['level'] * 100:g}%"
-    lines = [
-        f"{letter}: {_visible(record[side]['file'])}\n" for letter, side in (("A", "first"), ("B", "second"))
-    ]
-    lines.append("\n" + row("", "A", "B", "A - B", "sampling noise", "paired bootstrap"))
-    for name, label in _METRICS.items():
+    rows = [["", "A", "B", "A - B", "paired bootstrap", "sampling noise"]]
+    for name in record["metrics"]:
         each = record[name]
-        values = f"{each['first']:.2f}", f"{each['second']:.2f}", f"{each['difference']:+.2f}"
-        lines.append(row(label, *values, span(each["sampling_interval"]), span(each["bootstrap_interval"])))
+        values = (
+            _number(each["first"], name),
+            _number(each["second"], name),
+            _number(each["difference"], name, "+"),
+        )
+        spans = (_interval(each[kind], name, "+") for kind in ("bootstrap_interval", "sampling_interval"))
+        rows.append([_LABELS.get(name, _visible(name)), *values, *spans])
     a, b = (record[side]["truncated_mass"] for side in ("first", "second"))
-    lines.append(row("cut off", f"{a:.1%}", f"{b:.1%}", f"{a - b:+z.1%}", "", "").rstrip() + "\n")
-    count = record["sentences"]
-    return "".join(lines) + (
-        f"\nsampling noise:   {level} interval for these {count} sentences, narrower with a larger k\n"
-        f"paired bootstrap: {level} interval for other sentences like them, narrower with more of them\n"
+    rows.append(["cut off", f"{a:.1%}", f"{b:.1%}", f"{a - b:+z.1%}", "", ""])
+    level, count = f"{record['level'] * 100:g}%", record["sentences"]
+    return (
+        f"A: {_visible(record['first']['file'])}\nB: {_visible(record['second']['file'])}\n\n"
+        f"{_columns(rows)}\n"
+        f"paired bootstrap: {level} interval for other sentences like these, narrower with more of them\n"
+        f"sampling noise:   {level} interval for these {count} sentences, narrower with a larger k\n"
     )
+
+
+def _number(value: float, metric: str, sign: str = "") -> str:
+    return f"{value:{sign}z.{2 if metric in _LABELS else 3}f}"
+
+
+def _interval(ends: list[float | None], metric: str, sign: str = "") -> str:
+    low, high = (
+        limit if end is None else end for end, limit in zip(ends, (-math.inf, math.inf), strict=True)
+    )
+    return f"[{_number(low, metric, sign)}, {_number(high, metric, sign)}]"
+
+
+def _columns(rows: list[list[str]]) -> str:
+    """The first column is flush left, and the others flush right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("   ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
+    return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
 def _visible(text: str) -> str:

@@ -25,12 +25,14 @@ class Sample(Protocol):
     lengths: Tensor
     valid: Tensor
     truncated: Tensor
+    gumbels: Tensor | None
     threshold: Tensor | None
     log_unsampled_mass: Tensor | None
     log_weights: Tensor | None
     max_length: Tensor | None
     vocab_size: Tensor | None
     inputs_digest: Tensor | None
+    root_keys: Tensor | None
     reference_tokens: Tensor | None
     reference_ends: Tensor | None
     reference_probs: Tensor | None

@@ -94,6 +94,8 @@ class ConditionalWeighting:
             level=level,
             repeats=self.sample.settings.get("repeats", 1),
             is_conditional=True,
+            limits=(float(limits.low.min()), float(limits.high.max())),
+            root_keys=self.sample.root_keys,
         )
 
     def acceptance(self) -> Estimate:
@@ -117,4 +119,6 @@ class ConditionalWeighting:
             distances=Distances(gaps, stderr.square()[:, None].expand_as(gaps), draws, exclusion_prob),
             repeats=self.sample.settings.get("repeats", 1),
             is_conditional=True,
+            limits=(0, 1),
+            root_keys=self.sample.root_keys,
         )

@@ -10,7 +10,7 @@ from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds, Sample, as_values, log_mass_left
 from sbs_decode.estimators.conditional import ConditionalWeighting
 from sbs_decode.estimators.intervals import Estimate, Range
-from sbs_decode.estimators.keyed import check_is_plain, is_conditional, sum_by_key
+from sbs_decode.estimators.keyed import check_has_draws, check_is_plain, is_conditional, sum_by_key
 from sbs_decode.estimators.voting import key_indices
 from sbs_decode.estimators.weights import Method, Weighting
 
@@ -36,6 +36,7 @@ def estimate_entropy(
         raise InputError(f"unknown estimator {estimator!r}: choose from 'stepwise', 'surprisal'")
     if is_conditional(sample):
         check_is_plain(sample, "`entropy`")
+    check_has_draws(sample, "`entropy`")
     sample = sample.draws or sample
     values = (sample.token_entropies.sum(-1) if estimator == "stepwise" else -sample.log_probs).clamp(min=0)
     weighting = Weighting(sample, method)

@@ -27,7 +27,7 @@ _TINY = 1e-300
 # 0 gives Clopper and Pearson's interval, which is wider than it need be. 1/3 gives about the mid-p interval,
 # whose 95% covers only 88% of fair coins at k = 4. With this value the worst binomial case has 93%.
 _PRIOR_HITS = 0.2
-_INTERNAL = ("distances", "repeats", "is_conditional")
+_INTERNAL = ("distances", "repeats", "is_conditional", "limits", "root_keys")
 
 
 class Range(NamedTuple):
@@ -78,9 +78,7 @@ class Distances(NamedTuple):
         """
         total, draws = self.value / self.exclusion_prob, self.draws / self.exclusion_prob
         height = total + draws * self.variance / total
-        hits = draws * total / height
-        limit = height * _beta_quantile(hits + _PRIOR_HITS, draws - hits + 1 - _PRIOR_HITS, z)
-        return (total - limit).clamp(min=0)
+        return (total - height * binomial_limit(total / height, draws, z)).clamp(min=0)
 
     def _pooled(self, z: float) -> Distances:
         """The B samples as one.
@@ -121,6 +119,10 @@ class Estimate:
     """How many consecutive samples belong to each input."""
     is_conditional: bool = False
     """Whether it rests on an estimated total, and so has a bias that does not shrink in a mean."""
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """The range of the function."""
+    root_keys: Tensor | None = None
+    """Those of the samples, which show whether two estimates share noise."""
 
     def __post_init__(self) -> None:
         z_score(self.level)
@@ -179,17 +181,28 @@ class Estimate:
             repeats=1,
         )
 
+    def bootstrap(self, seed: int = 0) -> Range:
+        """An interval for the mean on new inputs like these. It includes the noise of sampling."""
+        from sbs_decode.estimators.bootstrap import bootstrap_interval  # which builds on this module
+
+        if self.covered_mass.ndim == 0:
+            raise InputError("the bootstrap resamples the inputs: call it on the estimate, not on its mean")
+        self.mean()  # refuses an input with no estimate
+        by_input = self.value.detach().unflatten(0, (-1, self.repeats)).mean(1)  # repeats are not new inputs
+        return bootstrap_interval(by_input, self.level, seed, self.limits)
+
     def __sub__(self, other: Estimate) -> Difference:
         """Compare two systems on the same inputs."""
         from sbs_decode.estimators.comparison import Difference  # which builds on this module
 
-        return Difference(self, other) if isinstance(other, Estimate) else NotImplemented
+        return Difference.of(self, other) if isinstance(other, Estimate) else NotImplemented
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
         """Join the estimates of several batches."""
         errors = [part.stderr for part in parts if part.stderr is not None]
         distances = [part.distances for part in parts if part.distances is not None]
+        keys = [part.root_keys for part in parts if part.root_keys is not None]
         has_errors, has_distances = len(errors) == len(parts), len(distances) == len(parts)
         return replace(
             parts[0],
@@ -201,6 +214,8 @@ class Estimate:
             distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_distances else None,
             repeats=math.gcd(*(part.repeats for part in parts)),
             is_conditional=any(part.is_conditional for part in parts),
+            limits=(min(part.limits[0] for part in parts), max(part.limits[1] for part in parts)),
+            root_keys=torch.cat(keys) if keys else None,
         )
 
 
@@ -231,8 +246,9 @@ def certain_bounds(covered_sum: Tensor, unsampled_mass: Tensor, is_whole: Tensor
     return Range(*(covered_sum.where(is_whole[:, None], end) for end in (low, high.minimum(limits.high))))
 
 
-def _beta_quantile(a: Tensor, b: Tensor, z: float) -> Tensor:
-    """The quantile of Beta(a, b) at Φ(-z), taking the cube roots of Gamma variables as normal."""
+def binomial_limit(share: Tensor, trials: Tensor | int, z: float) -> Tensor:
+    """The lower limit of a share: Beta(a, b) at Φ(-z), taking cube roots of Gamma variables as normal."""
+    a, b = trials * share + _PRIOR_HITS, trials * (1 - share) + 1 - _PRIOR_HITS
     variance_a, variance_b = 1 / (9 * a), 1 / (9 * b)
     mean_a, mean_b = 1 - variance_a, 1 - variance_b
     room = (mean_a.square() - z**2 * variance_a).clamp(min=0)

@@ -26,6 +26,9 @@ class KeyWeighting:
             else Weighting(draws, method)
         )
         self.log_weights = sum_by_key(self.of_draws.log_weights, draws.key_ranks, sample.valid.shape[1])
+        self._recorded = sample.log_weights if method is None else None  # of a file without the draws
+        if self._recorded is not None:
+            self.log_weights = self._recorded
 
     def estimate(self, values: Any, bounds: Bounds | None = None, level: float = 0.95) -> Estimate:
         if values is self.sample.lengths:  # they differ within a key, and those of all draws are at hand
@@ -33,6 +36,8 @@ class KeyWeighting:
         values = as_values(values, self.sample.valid, bounds := bounds or known_bounds(values, self.sample))
         inputs = torch.arange(len(values), device=values.device)[:, None]
         estimate = self.of_draws.estimate(values[inputs, self._ranks], bounds, level)
+        if self._recorded is not None:
+            estimate = replace(estimate, value=torch.einsum("bk,bk...->b...", self._recorded.exp(), values))
         assert estimate.stderr is not None
         is_lone = (self.sample.valid.sum(1) == 1) & ~holds_whole_support(self.draws)
         is_lone = is_lone.reshape(-1, *[1] * (values.ndim - 2))
@@ -73,6 +78,18 @@ def is_conditional(sample: Sample) -> bool:
     """Whether the rows are valid sequences only. The draws behind a verifier include those it rejected."""
     settings = sample.settings
     return bool(settings.get("conditional") or (settings.get("accept") and sample.draws is not None))
+
+
+def check_has_draws(sample: Sample, what: str) -> None:
+    if (
+        sample.draws
+        and sample.log_weights is not None
+        and (sample.log_masses > sample.log_probs + 1e-12).any()
+    ):
+        raise InputError(
+            f"{what} needs every sequence that was drawn, and release 0.2.0 wrote only one of those with "
+            "the same text: sample again"
+        )
 
 
 def check_is_plain(sample: Sample, what: str) -> None:

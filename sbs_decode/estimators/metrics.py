@@ -1,7 +1,8 @@
-"""Expected sentence BLEU and chrF, through sacrebleu."""
+"""Expected sentence BLEU, chrF and TER, through sacrebleu."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from sbs_decode.text.strings import composed
 
 SCORE_RANGE = (0.0, 100.0)
 # sacrebleu's class for each metric, and the options that its own sentence-level functions set.
-_METRICS = {"bleu": ("BLEU", {"effective_order": True}), "chrf": ("CHRF", {})}
+_METRICS = {"bleu": ("BLEU", {"effective_order": True}), "chrf": ("CHRF", {}), "ter": ("TER", {})}
 
 # The languages that sacrebleu's default tokenizer, 13a, cannot split into words: codes and English names.
 _LANGUAGES_BY_TOKENIZER = {
@@ -131,7 +132,7 @@ def sentence_scores(
     def score(text: str, group: tuple[str, ...]) -> list[float]:
         # A corpus of one sentence has the sentence's score, and reuses the references' n-grams.
         found = scorer(group).corpus_score([composed(text)], None)
-        return [found.score, *(found.counts if metric == "bleu" else [0] * found.char_order)]
+        return [found.score, *(found.counts if metric == "bleu" else [0] * getattr(found, "char_order", 0))]
 
     def units(text: str) -> list[str]:
         return scorer(groups[0]).tokenizer(text).split() if metric == "bleu" else [*"".join(text.split())]
@@ -142,7 +143,7 @@ def sentence_scores(
     if len(set(map(len, groups))) > 1:
         signature.update("nrefs", "var")
     # A perfect match rounds to just above 100.
-    return Scores(found[..., 0].clamp(*SCORE_RANGE), str(signature), metric, found[..., 1:], units)
+    return Scores(found[..., 0].clamp(*_range(metric)), str(signature), metric, found[..., 1:], units)
 
 
 def expected_score(
@@ -156,10 +157,10 @@ def expected_score(
     level: float = 0.95,
     **options: Any,
 ) -> ExpectedScore:
-    """The expected sentence `"bleu"` or `"chrf"` of each input, given `samples.texts(tokenizer)`.
+    """The expected sentence `"bleu"`, `"chrf"` or `"ter"` of each input, given `samples.texts(tokenizer)`.
 
     `trg_lang`, the language of the references, chooses BLEU's tokenizer. `options` go to sacrebleu.
-    If the sample was drawn with these `references`, the default `method` subtracts a control variate.
+    If the sample was drawn with these `references`, BLEU and chrF subtract a control variate by default.
     """
     # A selection of the samples need not hold each input's repeats, and so has references for each sample.
     repeats = 1 if len(references) == len(samples.log_probs) else samples.settings.get("repeats", 1)
@@ -167,8 +168,8 @@ def expected_score(
     groups = [group for group in groups for _ in range(repeats)]
     scores = sentence_scores(texts, groups, metric, trg_lang=trg_lang, **options)
     weighting = weigh(samples, method)
-    estimate = weighting.estimate(scores.values, SCORE_RANGE, level)
-    is_controlled = method is None and follows_references(samples, groups)
+    estimate = weighting.estimate(scores.values, _range(metric), level)
+    is_controlled = method is None and metric != "ter" and follows_references(samples, groups)
     if is_controlled:
         assert isinstance(weighting, Weighting)
         values = as_values(scores.values, samples.valid)
@@ -194,6 +195,10 @@ def reference_groups(references: References, count: int) -> list[tuple[str, ...]
         # sacrebleu would count a blank as a reference of length 0, which lifts the brevity penalty.
         groups.append(tuple(text for text in given if text.strip()) or ("",))
     return groups
+
+
+def _range(metric: str) -> tuple[float, float]:
+    return (0.0, math.inf) if metric == "ter" else SCORE_RANGE  # an output can need any number of edits
 
 
 def _tokenizer_of(language: str | None) -> str | None:

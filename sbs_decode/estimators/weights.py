@@ -85,6 +85,8 @@ class Weighting:
             distances=distances,
             level=level,
             repeats=self.sample.settings.get("repeats", 1),
+            limits=(float(limits.low.min()), float(limits.high.max())),
+            root_keys=self.sample.root_keys,
         )
 
     def corrected(self, plain: Estimate, shift: Tensor, residuals: Tensor) -> Estimate:

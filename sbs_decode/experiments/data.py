@@ -9,7 +9,7 @@ from filelock import FileLock
 from sbs_decode.errors import InputError
 from sbs_decode.experiments.config import Data
 from sbs_decode.jobs.files import read_aligned
-from sbs_decode.jobs.parallel import references_by_line
+from sbs_decode.jobs.parallel import check_aligned
 from sbs_decode.text.strings import composed
 
 
@@ -28,7 +28,8 @@ def load_sentences(data: Data) -> list[Sentence]:
         sources, references = _read_test_set(data.test_set, data.languages)
     else:
         sources, references = read_aligned([str(data.source), str(data.reference)], data.encoding)
-    groups = references_by_line(sources, [references], str(data.source or data.dataset or data.test_set))
+    groups = [[text] if text else [] for text in references]
+    check_aligned(sources, groups, str(data.source or data.dataset or data.test_set))
     pairs = enumerate(zip(sources, groups, strict=True), 1)
     return [Sentence(line, *map(composed, (source, *group))) for line, (source, group) in pairs if source]
 

@@ -27,7 +27,7 @@ _LIMITS = {"max_draws": None, "max_expansions": None}
 def extend(
     model: Any,
     samples: Samples,
-    inputs: Tensor | None = None,
+    inputs: Any = None,
     *,
     n: int | Sequence[int] | Tensor,
     **generate_kwargs: Any,

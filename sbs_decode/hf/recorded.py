@@ -27,6 +27,8 @@ def recorded_arguments(
     unused: Collection[str] = (),
 ) -> dict[str, Any]:
     """The caller's arguments, with the sample's settings for those left out. `unused` are not needed."""
+    if samples.text_codes is not None:
+        raise InputError("JSON Lines hold too little to run a model on: use a sample that `save` wrote")
     arguments = _without_search_arguments(samples, arguments)
     check_one_limit(samples)
     for name in samples.settings.get("callbacks", ()):

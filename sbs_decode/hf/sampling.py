@@ -31,7 +31,7 @@ from sbs_decode.strategies.watching import watching
 
 def sample(
     model: Any,
-    inputs: Tensor | None = None,
+    inputs: Any = None,
     *,
     k: int | None = None,
     seed: Seed = None,
@@ -50,7 +50,8 @@ def sample(
 
     Args:
         model: Any model with `generate`. It is left as it was found.
-        inputs: As for `generate`. You can also pass the tokenizer's whole result, as `**inputs`.
+        inputs: A list of texts or of conversations, which need `tokenizer`. If any is a conversation, all
+            outputs also end with the assistant's turn. Or as for `generate`, such as `**tokenizer(...)`.
         **generate_kwargs: The settings of `generate`, and `tokenizer`. Temperature, top-k, top-p and similar
             settings apply only if they are passed here, and never from the checkpoint.
         k: The sample size, up to 100,000. `num_return_sequences`, or else `num_beams`, may stand in for it.

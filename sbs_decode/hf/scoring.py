@@ -31,7 +31,7 @@ from sbs_decode.samples import Samples
 from sbs_decode.search.prefixes import Trie
 
 
-def rescore(model: Any, samples: Samples, inputs: Tensor | None = None, **generate_kwargs: Any) -> Tensor:
+def rescore(model: Any, samples: Samples, inputs: Any = None, **generate_kwargs: Any) -> Tensor:
     """`[B, k]` float64: the rows' log-probabilities under `model`, with a gradient unless that is off.
 
     Pass the inputs and any processors as for `sample`. The other settings come from the sample, so the

@@ -9,8 +9,8 @@ from typing import Any
 from sbs_decode import __version__
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+def digest(value: Any, length: int = 16) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:length]
 
 
 def differences(

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
@@ -20,21 +22,64 @@ class Input(NamedTuple):
     """What its record holds for the chat template, beside the messages."""
 
 
-def parse_inputs(lines: list[str], path: FilePath, field: str | None, setting: str = "field") -> list[Input]:
-    """The lines of a file as they are, or the `field` of each. `setting` is the caller's name for that."""
+def parse_inputs(lines: list[str], path: FilePath, field: str | None) -> list[Input]:
+    """The lines of a file as they are, or the `field` of each."""
     if field is None:
-        if _is_json(lines):
-            raise InputError(f"{file_name(path)} holds JSON: name the field to read with `{setting}`")
-        return [Input(normalize("NFC", line), {}) for line in lines]
+        return [Input(text, {}) for text in _plain(lines, path, "field")]
     inputs = []
     for number, line in enumerate(lines, 1):
-        try:
-            inputs.append(_from_record(line, field) if line else Input("", {}))
-        except InputError as error:
-            raise InputError(f"line {number} of {file_name(path)} {error}") from None
+        with _naming(f"line {number} of {file_name(path)}"):
+            inputs.append(_from_record(_record(line), field) if line else Input("", {}))
     if not any(each.content for each in inputs):
         raise InputError(f"the field {field!r} is blank in every line of {file_name(path)}")
     return inputs
+
+
+def parse_references(
+    files: Sequence[list[str]], paths: Sequence[FilePath], field: str | None
+) -> list[list[str]]:
+    """For each line of some aligned files, its references that are not blank."""
+    groups: list[list[str]] = [[] for _ in range(len(files[0]) if files else 0)]
+    for lines, path in zip(files, paths, strict=True):
+        for index, line in enumerate(_plain(lines, path, "reference_field") if field is None else lines):
+            if line and field is not None:
+                with _naming(origin := f"line {index + 1} of {file_name(path)}"):
+                    record = _record(line)
+                groups[index] += references_in(record, field, origin)
+            elif line:
+                groups[index].append(line)
+    return groups
+
+
+def references_in(record: dict[str, Any], field: str, origin: str) -> list[str]:
+    """The field holds a text or a number, or a list of them."""
+    with _naming(origin):
+        value, _ = _field(record, field)
+        values = [each for each in (value if isinstance(value, list) else [value]) if each is not None]
+        if not all(isinstance(each, str | int | float) and is_valid_text(str(each)) for each in values):
+            raise InputError(
+                f"has {json.dumps(value)[:60]} in {field!r}, and a reference is a text or a number"
+            )
+    # Data frames write the number 7 as 7.0.
+    texts = (
+        normalize("NFC", each) if isinstance(each, str) else json.dumps(each).removesuffix(".0")
+        for each in values
+    )
+    return [text for text in texts if text.strip()]
+
+
+@contextmanager
+def _naming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin} {error}") from None
+
+
+def _plain(lines: list[str], path: FilePath, setting: str) -> list[str]:
+    if _is_json(lines):
+        raise InputError(f"{file_name(path)} holds JSON: name the field to read with `{setting}`")
+    return [normalize("NFC", line) for line in lines]
 
 
 def _is_json(lines: list[str]) -> bool:
@@ -59,9 +104,14 @@ def _loads(text: str) -> Any:
         return None
 
 
-def _from_record(line: str, field: str) -> Input:
+def _record(line: str) -> dict[str, Any]:
     if not isinstance(record := _loads(line), dict):
         raise InputError("is not a JSON object: JSON Lines hold one whole record on each line")
+    return record
+
+
+def _field(record: dict[str, Any], field: str) -> tuple[Any, dict[str, Any]]:
+    """Its value, and the object that holds it."""
     value: Any = record
     siblings = record
     for name in [field] if field in record else field.split("."):
@@ -70,6 +120,11 @@ def _from_record(line: str, field: str) -> Input:
                 f"has no field {field!r}, only {', '.join(map(repr, record)) or 'an empty record'}"
             )
         siblings, value = value, value[name]
+    return value, siblings
+
+
+def _from_record(record: dict[str, Any], field: str) -> Input:
+    value, siblings = _field(record, field)
     if isinstance(value, str):
         value = normalize("NFC", value) if value.strip() else ""
     else:

@@ -11,13 +11,11 @@ from functools import cached_property
 from itertools import count, repeat
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import StopStringCriteria
 
 from sbs_decode.errors import FailedInputError, InputError
 from sbs_decode.hf.engine.linear import pack_weights
+from sbs_decode.hf.generate.prompts import padded
 from sbs_decode.hf.limits import default_max_new_tokens, position_limit
 from sbs_decode.hf.sampling import sample
 from sbs_decode.jobs.loading import load_pretrained
@@ -110,16 +108,7 @@ class TextModel:
 
     def inputs(self, batch: Sequence[Prompt]) -> dict[str, Any]:
         """The batch as arguments of `generate`, padded on the side that the model needs."""
-        side = "right" if self.is_encoder_decoder else "left"
-        rows = [torch.tensor(prompt.ids) for prompt in batch]
-
-        def pad(rows: list[Tensor], value: int) -> Tensor:
-            return pad_sequence(rows, True, value, side).to(self.model.device)
-
-        return {
-            "input_ids": pad(rows, self.tokenizer.pad_token_id or 0),
-            "attention_mask": pad([torch.ones_like(row) for row in rows], 0),
-        }
+        return padded(self.model, self.tokenizer, [prompt.ids for prompt in batch])
 
     def sample(
         self, batch: Sequence[Prompt], k: int, seed: int, max_new_tokens: int | None = None, **settings: Any

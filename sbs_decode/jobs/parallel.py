@@ -1,23 +1,16 @@
 """Sources and the references that stand on the same lines."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from sbs_decode.errors import InputError
 
 
-def references_by_line(
-    sources: Sequence[object], references: Iterable[Sequence[str]], name: str
-) -> list[list[str]]:
-    """For each source, its references that are not blank, given one list of lines per set of references.
-
-    A line that is blank on one side only is an error, since the sides are then likely misaligned.
-    """
-    groups = [[text for text in texts if text] for texts in zip(*references, strict=True)]
-    for line, (source, group) in enumerate(zip(sources, groups, strict=True), 1):
+def check_aligned(sources: Sequence[object], references: Sequence[object], name: str) -> None:
+    """A line that is blank on one side only is an error, since the sides are then likely misaligned."""
+    for line, (source, group) in enumerate(zip(sources, references, strict=True), 1):
         if bool(source) != bool(group):
             fault = "has no reference" if source else "is blank, but has a reference"
             raise InputError(f"line {line} of {name} {fault}: are the two sides aligned?")
-    return groups
 
 
 def choose_tokenizer(

@@ -33,7 +33,7 @@ def summary(samples: Samples) -> str:
 def records(samples: Samples, tokenizer: Any) -> list[dict[str, Any]]:
     if not len(samples.valid):
         return []
-    columns = {} if tokenizer is None else {"text": samples.texts(tokenizer)}
+    columns = {} if tokenizer is None and samples.text_codes is None else {"text": samples.texts(tokenizer)}
     if (samples.draws or samples).threshold is not None or samples.log_weights is not None:
         columns["weight"] = samples.weights().tolist()
     if samples.draws is not None or ("weight" in columns and samples.settings.get("conditional")):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 BATCHED = ("token", "row", "input")
 """The kinds of field whose first dimension is B. With the prompts, settings and draws they are a sample."""
+NO_CHARACTER = -1
 
 
 def _per(kind: Literal["token", "row", "flat row", "input", "sample"], filler: float = 0) -> Any:
@@ -49,6 +50,8 @@ class Rows(ModelOutput):
     """`[B, k]`: False for fillers."""
     truncated: Tensor = _per("row")
     """`[B, k]`: whether the length limit ended the row."""
+    text_codes: Tensor | None = _per("row", NO_CHARACTER)
+    """`[B, k, C]`, if it was loaded from JSON Lines: the code points of the `texts`."""
 
 
 @dataclass(repr=False, eq=False)

@@ -14,13 +14,14 @@ from torch import Tensor
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds
 from sbs_decode.estimators.controls import controlled_estimate, free_controls
+from sbs_decode.estimators.counts import majority_at, ordinary_counts, pass_at
 from sbs_decode.estimators.entropy import EntropyEstimator, answer_entropy, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate, Range
 from sbs_decode.estimators.keyed import acceptance, sum_by_key, weigh
 from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_shares, group_weights, probability_bounds
 from sbs_decode.estimators.weights import Method, refuse_own_weights
-from sbs_decode.samples import batching, display, storage
+from sbs_decode.samples import batching, display, lines, storage
 from sbs_decode.samples.fields import (
     BATCHED,
     GumbelOrder,
@@ -185,8 +186,15 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
         """Read a file that `save` wrote, onto the CPU. A damaged or foreign file is an error.
 
         The result can be extended and rescored like the sample that was saved.
+
+        It also reads the JSON Lines of `sbs-decode sample`, with one input for each line that is not blank.
+        That result gives estimates, and its `texts()` need no tokenizer. It has no prompts and nothing per
+        step but the tokens, so it cannot be extended or rescored.
         """
-        return storage.load(cls, path)
+        with open(path, "rb") as file:
+            start = file.read(8)
+        # A safetensors file starts with the length of its header, whose high bytes are 0.
+        return (lines if b"{" in start and b"\0" not in start else storage).load(cls, path)
 
     def __repr__(self) -> str:
         return display.summary(self)
@@ -284,6 +292,29 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
         """
         return answer_entropy(self, keys, level)
 
+    def counts(self) -> Tensor:
+        """`[B, k]` float64: how often each row occurs in the run of ordinary draws behind the sample.
+
+        The run ends just before its (k+1)-th distinct output. Any n of its draws, picked at random, are n
+        independent samples, for n up to k. If nothing is unsampled, the run is endless: its counts are
+        infinite, and `weights` gives their shares. It is refused under `accept` or a condition.
+        """
+        return ordinary_counts(self)
+
+    def pass_at(self, correct: Any, n: int, *, level: float = 0.95) -> Estimate:
+        """The probability that any of n ordinary draws is correct, without bias for n up to k.
+
+        `correct` holds True or False for each row, as `[B, k]` or flat.
+        """
+        return pass_at(self, correct, n, level)
+
+    def majority_at(self, keys: Any, correct: Any, n: int, *, level: float = 0.95) -> Estimate:
+        """The probability that the commonest key of n ordinary draws is correct, likewise.
+
+        `keys` are as for `vote`. A tie is broken at random, and it counts as wrong if all n abstain.
+        """
+        return majority_at(self, keys, correct, n, level)
+
     def reinforce_coefficients(self, rewards: Any, method: Method | None = None) -> Tensor:
         """`[B, k]`: c such that Σ c·∇log p estimates the gradient of the expected reward without bias."""
         return reinforce_coefficients(self, rewards, method)
@@ -301,12 +332,17 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
         is_kept = draws.valid & ((draws["key_ranks"] >= count).cumsum(1) == 0)
         return replace(draws.cut(is_kept.sum(1)), keys_wanted=draws["keys_wanted"].clamp(max=count)).by_key()
 
-    def texts(self, tokenizer: Any) -> list[list[str]]:
+    def texts(self, tokenizer: Any = None) -> list[list[str]]:
         """B lists of k texts, each what its row adds to the prompt's text. A filler's is empty.
 
         A text that continues a prompt may start with a space. BOS, EOS, padding, language tags and the
         unknown token are dropped. Other special tokens, such as item ids, are kept.
         """
+        if self.text_codes is not None:
+            codes = self.text_codes.tolist()
+            return [["".join(chr(code) for code in row if code >= 0) for row in rows] for rows in codes]
+        if tokenizer is None:
+            raise InputError("`texts` needs the tokenizer, unless the sample was loaded from JSON Lines")
         prompts = self.prompts.tolist()
         decoder = TextDecoder(tokenizer, self.settings)
         texts = {prompt: decoder.after(prompt) for prompt in set(map(tuple, prompts))}

@@ -52,7 +52,6 @@ def save(samples: Samples, path: str | os.PathLike[str]) -> None:
 
 
 def load(cls: type[Samples], path: str | os.PathLike[str]) -> Samples:
-    Path(path).open("rb").close()  # safetensors misnames the cause when a file cannot be opened
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

@@ -1,6 +1,6 @@
 """`sample` and `extend` for a vLLM engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.hf.digests import combine, input_digests
 from sbs_decode.hf.extending import check_can_extend
+from sbs_decode.hf.generate.prompts import with_turn_ends
 from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.samples import Samples
 from sbs_decode.samples.batching import check_one_limit
@@ -19,9 +20,10 @@ from sbs_decode.search.noise import Seed, resolve_seed, root_keys
 from sbs_decode.strategies.rounds.batch import Batch
 from sbs_decode.strategies.stochastic_beam import widths_after
 from sbs_decode.text.decoding import TextDecoder
+from sbs_decode.text.inputs import encode_inputs
 from sbs_decode.vllm.continuing import Continuer
 from sbs_decode.vllm.engine import VLLM
-from sbs_decode.vllm.prompts import encode_prompts
+from sbs_decode.vllm.prompts import check_prompts
 from sbs_decode.vllm.settings import settings_in_force
 
 _SELECTION = ("distinct_by", "accept", "max_draws")
@@ -83,10 +85,13 @@ class _Call:
         self.engine, self.tokenizer = engine, arguments.pop("tokenizer", None) or engine.tokenizer
         inputs = arguments.pop("input_ids", None) if inputs is None else inputs
         attention_mask = arguments.pop("attention_mask", None)
-        self.settings = settings_in_force(engine, arguments)
+        if isinstance(inputs, Mapping) and "input_ids" in inputs:
+            inputs, attention_mask = inputs["input_ids"], inputs.get("attention_mask", attention_mask)
+        self.prompts, ends = encode_inputs(engine.tokenizer, inputs, attention_mask)
+        self.settings = settings_in_force(engine, with_turn_ends(arguments, engine.generation_config, ends))
         sources = (SimpleNamespace(**arguments), arguments.get("generation_config"), engine.generation_config)
         self.has_default_limit = not any(getattr(each, "max_new_tokens", None) for each in sources)
-        self.prompts = encode_prompts(engine, inputs, attention_mask, self.settings["max_new_tokens"])
+        check_prompts(engine, self.prompts, self.settings["max_new_tokens"])
         self.digests = [input_digests({"input_ids": torch.tensor([ids])}, 1)[0] for ids in self.prompts]
         self.origins = torch.tensor(self.digests) ^ combine([engine.backend.model.encode()])
 

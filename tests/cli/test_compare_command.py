@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from sbs_decode.estimators.comparison import paired_bootstrap
+from sbs_decode.estimators.bootstrap import bootstrap_interval
 
 RELEASED = Path(__file__).parents[1] / "format_1"
 
@@ -36,7 +36,8 @@ def test_it_gives_both_intervals_and_says_which_is_which(command, evaluated):
         below = math.hypot(a["value"] - a["interval"][0], b["interval"][1] - b["value"])
         assert ours["sampling_interval"][0] == pytest.approx(ours["difference"] - below)
         gaps = [x[metric]["value"] - y[metric]["value"] for x, y in zip(first, second, strict=True)]
-        ends = paired_bootstrap(torch.tensor(gaps, dtype=torch.float64), 0.95)
+        limit = math.inf if metric == "entropy" else 100
+        ends = bootstrap_interval(torch.tensor(gaps, dtype=torch.float64), 0.95, limits=(-limit, limit))
         assert ours["bootstrap_interval"] == pytest.approx([*map(float, ends)])
     assert found["second"]["settings"]["temperature"] == 0.3
 
@@ -95,7 +96,7 @@ def test_runs_that_differ_in_more_than_the_system_are_refused(command, evaluated
         (lambda text: text.split("\n", 1)[1], "holds 3 sentences, and its run had 4"),
         (lambda text: text.rsplit("\n", 2)[0], "has 0 records of means"),
         (lambda text: text[:-30], "is damaged"),
-        (lambda text: text.replace('"value": 0.0', '"value": "0"'), "line 2 of"),
+        (lambda text: text.replace('"value": 0.0', '"value": "none"'), "line 2 of"),
         (lambda _: (RELEASED / "sample.jsonl").read_text(), "not a record of"),
     ],
 )

@@ -113,7 +113,7 @@ def test_the_budget_names_the_line_and_the_flags_and_may_grow_on_resuming(run, d
         (["--no-conditional"], None, "give one"),
         (["--max-expansions", "5"], None, "--max-expansions needs"),
         (["--max-draws", "9"], None, "too few for -k 10"),
-        (["--max-draws", "20", "--distinct", "tokens"], None, "leave out --distinct tokens"),
+        (["--max-draws", "20", "--distinct", "tokens"], None, "needs --distinct text"),
     ],
     ids=lambda value: str(value)[:20],
 )

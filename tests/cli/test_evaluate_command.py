@@ -105,10 +105,22 @@ def test_control_variates_are_the_default_and_lower_the_error(evaluate):
 def test_the_table_shows_the_same_figures(evaluate):
     mean = records(evaluate("source first -k 4 --tokenize char"))[-1]["bleu"]
     _, out, _ = evaluate("source first -k 4 --tokenize char --format table")
-    lines = out.splitlines()
-    assert [line.split()[0] for line in lines[:5]] == ["line", "1", "3", "4", "mean"]
-    assert "{:.2f} [{:.2f}, {:.2f}]".format(mean["value"], *mean["interval"]) in lines[4]
-    assert "95% intervals, k=4, temperature 1, seed 0\nBLEU: nrefs:1|case:mixed|eff:yes|tok:char" in out
+    rows = [" ".join(line.split()) for line in out.splitlines()]
+    figures = mean["value"], *mean["bootstrap_interval"], *mean["interval"]
+    assert rows[:2] == [
+        "mean over inputs sampling noise",
+        "BLEU {:.2f} [{:.2f}, {:.2f}] [{:.2f}, {:.2f}]".format(*figures),
+    ]
+    assert "95% intervals, 3 lines, k=4, temperature 1, seed 0" in rows
+    assert "\nBLEU: nrefs:1|case:mixed|eff:yes|tok:char" in out
+    assert [row.split()[0] for row in rows[-4:]] == ["line", "1", "3", "4"]
+
+
+def test_single_lines_of_a_long_file_are_shown_on_request(evaluate):
+    Path("many").write_text("a\n" * 21)
+    short, long = (evaluate(f"many many -k 2 --format table {flag}")[1] for flag in ("", "--lines"))
+    assert long.startswith(short)
+    assert len(long.splitlines()) == len(short.splitlines()) + 23
 
 
 @pytest.mark.download

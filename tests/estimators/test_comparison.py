@@ -1,7 +1,5 @@
-import math
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from toy_samples import Words, assert_unbiased, coverage, expectation, toy_samples, values_of
@@ -9,8 +7,8 @@ from toys import markov_distribution, random_logits
 
 from sbs_decode import expected_score
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.comparison import paired_bootstrap
-from sbs_decode.estimators.intervals import Range
+from sbs_decode.estimators.bootstrap import bootstrap_interval
+from sbs_decode.estimators.intervals import Distances, Range
 
 LOGITS = [random_logits(4, seed) for seed in (0, 1)]
 
@@ -37,8 +35,8 @@ def test_the_interval_covers_the_true_difference(k, seeds):
     assert_unbiased(difference.value, truth())
     assert coverage(difference.interval, truth()) >= 0.93
     widths = [(each.interval.high - each.interval.low).mean() for each in (difference, first, second)]
-    assert max(widths[1:]) < widths[0] < 0.95 * sum(widths[1:])
     if seeds[0] != seeds[1]:
+        assert max(widths[1:]) < widths[0] < 0.95 * sum(widths[1:])
         assert 0.8 < difference.stderr.square().mean() / difference.value.var() < 1.2
 
 
@@ -53,24 +51,52 @@ def test_a_mean_of_many_inputs_has_about_the_normal_interval():
     assert (swapped.low, swapped.high) == (-mean.interval.high, -mean.interval.low)
 
 
-@pytest.mark.parametrize("count", [5, 15])
-def test_the_bootstrap_covers_a_skewed_mean(count):
-    differences = torch.from_numpy(np.random.default_rng(0).gamma(2, size=(count, 100)))
-    ends = paired_bootstrap(differences, 0.95)
-    assert 0.9 <= coverage(ends, 2) < 1
+def mean_differences(tables, scores, k, count, seeds, groups=150):
+    """Means over `count` inputs of the difference of two systems that draw one token, and the truth."""
+    sides = []
+    for table, seed in zip(tables, seeds, strict=True):
+        samples = toy_samples(table.expand(len(table) + 1, -1), 1, k, count * groups, seed=seed)
+        estimate = samples.estimate(scores[samples.tokens[..., 0]], bounds=(0, 1))
+        fields = {name: getattr(estimate, name).view(count, groups) for name in ("value", "stderr")}
+        bounds = Range(*(end.view(count, groups) for end in estimate.bounds))
+        distances = Distances(*(field.view(count, groups, 2) for field in estimate.distances))
+        sides.append(replace(estimate, **fields, bounds=bounds, distances=distances, repeats=1))
+    first, second = (table.softmax(0) @ scores for table in tables)
+    return (sides[0] - sides[1]).mean(), first - second
 
 
-def test_the_bootstrap_of_one_input_and_of_equal_systems():
-    assert paired_bootstrap(torch.ones(1), 0.95) == Range(-math.inf, math.inf)
-    assert paired_bootstrap(torch.zeros(9), 0.95) == Range(0, 0)
+FLAT, SCORES = random_logits(30)[0], torch.linspace(0, 1, 30).double()
+# The noise that favours the middle outcomes raises the first system's score, and lowers the second's.
+OPPOSED = [torch.tensor([0.0] * 20 + [-30.0] * 10), torch.tensor([-30.0] * 10 + [0.0] * 20)]
+SHARED = {
+    "alike": ([FLAT, FLAT + 0.05 * random_logits(30, 1)[0]], SCORES),
+    "unlike": ([FLAT, random_logits(30, 1)[0]], SCORES),
+    "opposed": ([each.double() for each in OPPOSED], (torch.arange(30) // 10).double() / 2),
+    "a rare failure": (
+        [FLAT.index_fill(0, torch.tensor(0), each) for each in (-9, -0.5)],
+        (SCORES > 0).double(),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SHARED)
+@pytest.mark.parametrize(("k", "count"), [(1, 20), (4, 2), (4, 5), (4, 100)])
+def test_the_interval_of_a_mean_is_right_under_shared_noise(case, k, count):
+    mean, truth = mean_differences(*SHARED[case], k, count, seeds=(0, 0))
+    assert coverage(mean.interval, truth) >= 0.92
+    assert mean.stderr.square().mean() > 0.75 * mean.value.var()
+
+
+def test_shared_noise_narrows_the_interval_of_systems_that_are_alike():
+    shared, apart = (mean_differences(*SHARED["alike"], 4, 100, seeds)[0] for seeds in ((0, 0), (0, 1)))
+    assert shared.value.var() < apart.value.var() / 10
+    assert torch.sub(*shared.interval[::-1]).mean() < 0.5 * torch.sub(*apart.interval[::-1]).mean()
 
 
 def test_the_bootstrap_does_not_count_repeats_as_inputs():
-    first, second = estimates(3, 12)
+    first, second = (replace(each, repeats=3) for each in estimates(3, 12))
     by_input = (first - second).value.view(4, 3).mean(1)
-    assert (replace(first, repeats=3) - replace(second, repeats=3)).bootstrap() == paired_bootstrap(
-        by_input, 0.95
-    )
+    assert (first - second).bootstrap() == bootstrap_interval(by_input, 0.95, limits=(-1, 1))
 
 
 def test_refusals():

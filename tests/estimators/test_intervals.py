@@ -18,7 +18,7 @@ from toys import EOS, markov_distribution, markov_model, random_logits
 
 from sbs_decode import Estimate, Samples
 from sbs_decode.estimators.conditional import ConditionalWeighting
-from sbs_decode.estimators.intervals import Range, _beta_quantile
+from sbs_decode.estimators.intervals import Range, binomial_limit
 from sbs_decode.search.noise import root_keys
 from sbs_decode.search.sequence_model import engine_of
 from sbs_decode.strategies.design_beams import systematic_beam_search
@@ -274,7 +274,10 @@ def test_an_interval_has_width_and_lies_in_the_range(outcomes, method, is_reweig
 
 def test_the_beta_quantile_is_close_to_scipys():
     a, b = torch.cartesian_prod(torch.tensor([3.2, 8, 40, 3000]), torch.tensor([0.8, 2, 30, 1e5])).double().T
-    np.testing.assert_allclose(_beta_quantile(a, b, 1.96), beta.ppf(0.025, a, b), rtol=0.04)
+    trials = a + b - 1
+    np.testing.assert_allclose(
+        binomial_limit((a - 0.2) / trials, trials, 1.96), beta.ppf(0.025, a, b), rtol=0.04
+    )
 
 
 def test_an_estimate_prints_its_interval_and_stays_short():

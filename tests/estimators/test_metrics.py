@@ -55,7 +55,7 @@ def test_scores_take_options_and_varying_numbers_of_references():
     [
         (["a", "b"], "bleu", "references for 2 inputs, and there are 1"),
         ([[]], "bleu", "input 0 has no reference"),
-        (["a"], "ter", "unknown metric 'ter'"),
+        (["a"], "wer", "unknown metric 'wer'"),
     ],
 )
 def test_bad_references_and_metrics_are_named(references, metric, message):

@@ -110,11 +110,13 @@ def test_foreign_files_are_named(saved, path):
     for content in (
         path.read_bytes(),
         gzip.compress(saved.read_bytes()),
-        (FORMAT_1 / "sample.jsonl").read_bytes(),
+        (FORMAT_1 / "source.txt").read_bytes(),
     ):
         path.write_bytes(content)
         with pytest.raises(InputError, match=r"is damaged, or was not written by `Samples\.save`"):
             Samples.load(path)
+    with pytest.raises(InputError, match="not the JSON Lines of one run of `sample`"):
+        Samples.load(FORMAT_1 / "evaluate.jsonl")
     with pytest.raises(FileNotFoundError, match="missing"):
         Samples.load(path.with_name("missing"))
     with pytest.raises(IsADirectoryError):

@@ -12,6 +12,7 @@ from fake_vllm import FakeLLM, FakeVLLM
 from hypothesis import HealthCheck, given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
+from toy_samples import assert_unbiased
 from toys import assert_follows, drawn, ordered_pair_distribution, padded_batch
 from transformers import GenerationConfig
 
@@ -293,3 +294,19 @@ def test_the_entry_points_keep_their_signatures_and_docstrings():
         assert name in inspect.signature(function).parameters
         assert "VLLM" in function.__doc__
         assert pickle.loads(pickle.dumps(function)) is function
+
+
+def test_a_chat_ends_with_its_turn_also_when_it_is_extended(engine):
+    engine.generation_config.eos_token_id, chat = 0, [[{"role": "user", "content": "a"}]]
+    samples = sbs_decode.sample(engine, chat, k=3, max_new_tokens=2)
+    assert sbs_decode.extend(engine, samples, chat, n=1).settings["eos_token_id"] == [0, 1]
+    assert sbs_decode.sample(engine, ["a"], k=3, max_new_tokens=2).settings["eos_token_id"] == [0]
+
+
+def test_pass_at_n_is_unbiased(engine, tiny_checkpoint):
+    settings = {"max_new_tokens": 2, "temperature": 0.4}
+    outputs = all_outcomes(tiny_checkpoint, **settings)
+    likeliest = max(outputs, key=outputs.get)
+    samples = sbs_decode.sample(engine, [PROMPT], k=3, repeats=300, seed=0, **settings)
+    estimate = samples.pass_at([[row != likeliest for row in rows] for rows in drawn(samples)], 3)
+    assert_unbiased(estimate.value, 1 - math.exp(3 * outputs[likeliest][0]))

@@ -11,6 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from sbs_decode.errors import InputError, InputTypeError, UnsupportedError
 from sbs_decode.hf import compat
+from sbs_decode.hf.generate.prompts import with_prompts
 from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, passed, passed_or_default
 
 _SIZES = ("num_return_sequences", "num_beams")
@@ -19,10 +20,12 @@ _SIZES = ("num_return_sequences", "num_beams")
 _authored: dict[int, set[str]] = {}
 
 
-def call_arguments(model: Any, inputs: Tensor | None, arguments: dict[str, Any]) -> dict[str, Any]:
+def call_arguments(model: Any, inputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `generate` in which every setting counts."""
-    arguments = arguments | ({} if inputs is None else {"inputs": inputs})
     _check_model(model)
+    if isinstance(inputs, str | list | tuple) and arguments.get("tokenizer") is not None:
+        inputs, arguments = None, with_prompts(model, inputs, arguments)
+    arguments = arguments | ({} if inputs is None else {"inputs": inputs})
     _check_inputs(arguments)
     if (config := arguments.get("generation_config")) is not None:
         if compat.is_prepared(config):
@@ -121,7 +124,7 @@ def _check_inputs(arguments: dict[str, Any]) -> None:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
             raise InputTypeError(
                 f"`{name}` must be a tensor with one row per input, got {found}: "
-                'pass `**tokenizer(texts, return_tensors="pt", padding=True)`'
+                "for texts or messages, pass them as the second argument, with `tokenizer`"
             )
         if value is not None and not len(value):
             raise InputError(f"`{name}` has no rows, so there is nothing to sample for")
