@@ -18,6 +18,8 @@ nav:
   - How to:
       - Translate and rerank: how-to/translate.md
       - Evaluate a model: how-to/evaluate.md
+      - Benchmark a language model: how-to/benchmark.md
+      - Add a neural metric: how-to/neural-metric.md
       - Get structured output: how-to/structured-output.md
       - Sample from vLLM: how-to/vllm.md
       - Train with reinforcement learning: how-to/rl.md
@@ -46,6 +48,7 @@ nav:
       - Intervals and error: results/estimators.md
       - results/beams.md
       - Control variates: results/variates.md
+      - Scoring and comparing: results/scoring.md
       - Translation quality: results/translations.md
       - results/grpo.md
       - results/distinct.md
