@@ -21,6 +21,7 @@ nav:
       - Benchmark a language model: how-to/benchmark.md
       - Add a neural metric: how-to/neural-metric.md
       - Get structured output: how-to/structured-output.md
+      - Recommend from a catalogue: how-to/catalogue.md
       - Sample from vLLM: how-to/vllm.md
       - Train with reinforcement learning: how-to/rl.md
   - Explanations:

@@ -133,7 +133,7 @@ def decoders(study):
 
 
 def tiger(study):
-    """Time alone, at the size of TIGER (Rajput et al., 2023), which takes too long to train here."""
+    """Time alone, at the size of the recommender TIGER, which takes long to train."""
     sizes = {"d_model": 128, "d_kv": 64, "d_ff": 1024, "num_layers": 4, "num_heads": 6}
     config = transformers.T5Config(
         vocab_size=study.model.config.vocab_size, decoder_start_token_id=PAD, **sizes

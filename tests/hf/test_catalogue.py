@@ -192,6 +192,19 @@ def test_a_catalogue_that_does_not_fit_the_request_is_refused(items, options, me
 
 
 @pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stopping_criteria": [lambda ids, _: ids[:, -1] == 4]}, "could cut it"),
+        ({"remove_invalid_values": True}, "would be undone"),
+    ],
+)
+def test_what_would_let_other_rows_through_the_mask_is_refused(options, message):
+    with pytest.raises(GrammarError, match=message):
+        draw(tiny_t5(), **options)
+    assert {*drawn(draw(tiny_t5(), conditional=True, **options))[0]} <= ended(ITEMS)
+
+
+@pytest.mark.parametrize(
     ("options", "end"),
     [
         ({"eos_token_id": [EOS, 4]}, (EOS,)),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import EosTokenCriteria, InfNanRemoveLogitsProcessor, MaxLengthCriteria
 
 from sbs_decode.errors import GrammarError
 from sbs_decode.grammars.catalogue import Catalogue
@@ -103,6 +104,11 @@ def _check(catalogue: Catalogue, request: Request, eos_tokens: list[int], is_con
                 f"an item's probability depends on which of the model's EOS tokens {eos_tokens} follows it: "
                 "pass one of them as `eos_token_id`"
             )
+    others = {*map(type, request.criteria)} - {EosTokenCriteria, MaxLengthCriteria}
+    if others and not is_conditional:
+        raise GrammarError("an item ends by itself, and a stop string or criterion could cut it: pass none")
+    if InfNanRemoveLogitsProcessor in map(type, request.processors) and not is_conditional:
+        raise GrammarError("the catalogue's mask would be undone: pass `remove_invalid_values=False`")
     forced = token_ids(config.forced_bos_token_id) * (request.prompts.shape[1] == 1)
     if forced and catalogue.first_tokens.tolist() != forced:
         raise GrammarError(
