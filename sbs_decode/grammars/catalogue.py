@@ -6,14 +6,17 @@ import hashlib
 import operator
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sbs_decode.errors import GrammarError, InputTypeError
-from sbs_decode.samples import Samples
 from sbs_decode.search.table import Array
+
+if TYPE_CHECKING:
+    from sbs_decode.samples import Samples
 
 Items = Iterable[Sequence[int]] | Tensor | Array
 
