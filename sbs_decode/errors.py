@@ -1,6 +1,7 @@
 """The errors that a user can cause. Any other exception is a fault of the program or of a library."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 
@@ -29,7 +30,17 @@ class GrammarError(InputError):
 
 
 class FailedInputError(InputError):
-    """One input of a batch cannot be sampled. `input_index` says which."""
+    """One input of a batch cannot be sampled. `input_index` says which.
+
+    A conditional search goes on with the other inputs, and fills in the three attributes below.
+    """
+
+    failures: Mapping[int, str] = MappingProxyType({})
+    """The `detail` of each input that failed."""
+    finished: Sequence[int] = ()
+    """The places in the batch of the others."""
+    samples: Any = None
+    """Their `Samples`, or None."""
 
     def __init__(self, input_index: int, detail: str) -> None:
         super().__init__(input_index, detail)

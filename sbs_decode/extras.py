@@ -10,7 +10,7 @@ from sbs_decode.errors import MissingExtraError
 _EXTRAS = {
     "metrics": ("sacrebleu",),
     "experiments": ("accelerate", "datasets", "matplotlib", "pydantic", "yaml"),
-    "grammars": ("llguidance",),
+    "grammars": ("jsonschema", "llguidance", "referencing"),
     "peft": ("peft",),
 }
 

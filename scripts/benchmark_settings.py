@@ -23,7 +23,7 @@ def settings():
         "Top-p": {"top_p": 0.9999},
         "Distinct texts": {"distinct_by": "text"},
         "Masked by a grammar": {"grammar": grammar, "conditional": False},
-        "Conditioned on it": {"grammar": grammar},
+        "Conditioned on it": {"grammar": grammar, "conditional": True},
     }
 
 

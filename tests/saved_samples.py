@@ -13,7 +13,7 @@ OPTIONS = {
     "plain": {},
     "distinct": {"distinct_by": "text"},
     "keyed": {"distinct_by": len, "accept": lambda _, text: len(text) % 3 > 0, "suppress_tokens": [2]},
-    "conditional": {"grammar": Grammar.regex(r" ?[a-m][a-z ]*")},
+    "conditional": {"grammar": Grammar.regex(r" ?[a-m][a-z ]*"), "conditional": True},
     "adapted": {},
 }
 

@@ -22,10 +22,10 @@ class Evaluation(Job):
     label = "Evaluating"
 
     def __init__(self, args: Namespace) -> None:
-        self._arguments, self._keeps_outputs = choosing.arguments(args), args.keep_outputs
         paths = args.references or []
         sources, *files = read_aligned([args.source, *paths], args.encoding)
         self.inputs = parse_inputs(sources, args.source, args.field)
+        self._arguments, self._keeps_outputs = choosing.arguments(args, self.inputs), args.keep_outputs
         if args.reference_field is not None and not paths:
             paths, files = [args.source], [sources]
         self.references = parse_references(files, paths, args.reference_field) or [[]] * len(sources)
@@ -48,7 +48,8 @@ class Evaluation(Job):
 
     def arguments_for(self, lines: list[int]) -> Record:
         references = [self.references[line - 1] for line in lines]
-        return self._arguments | ({"references": references} if self.settings["control_variates"] else {})
+        arguments = choosing.for_lines(self._arguments, lines)
+        return arguments | ({"references": references} if self.settings["control_variates"] else {})
 
     def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
         records = self._scorer.describe(

@@ -178,11 +178,12 @@ def add_choosing_options(parser: ArgumentParser, distinct: str) -> None:
     )
     add("--max-draws", type=count, metavar="N", help="to find k texts (default: 16 k, at least 128)")
     add_grammar("--json-schema", metavar="FILE", help="give only JSON that fits the schema in FILE")
+    add_grammar("--json-schema-field", metavar="NAME", help="the same, with each line's schema in a field")
     add_grammar("--regex", type=text, metavar="PATTERN", help="give only texts that match as a whole")
     add(
         "--conditional",
         action=BooleanOptionalAction,
-        help="sample exactly from the valid outputs (the default), or just mask each step",
+        help="sample given that the output is valid (the default if few are), or mask each step",
     )
     add("--max-expansions", type=count, metavar="N", help="of that search (default: 2000 + 100 k)")
 

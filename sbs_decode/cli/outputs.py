@@ -19,7 +19,7 @@ from sbs_decode.cli.signals import uninterrupted
 from sbs_decode.errors import InputError
 from sbs_decode.jobs import journal
 from sbs_decode.jobs.identity import differences
-from sbs_decode.samples.lines import run_of
+from sbs_decode.samples.lines import has_error, run_of
 from sbs_decode.writing import naming_file, replace_file
 
 JSON_LINES = Format(journal.dump)
@@ -121,9 +121,14 @@ class _File(Output):
     def begin(self, run: Record, blanks: Blanks, signatures: Mapping[str, str]) -> Iterator[Record]:
         self._missing = dict(blanks)
         self._has_summary, count = False, 0
-        for _, record in self._read():
+        kept, has_failed = [], False
+        for offset, record in self._read():
             if changes := differences(run_of(record), run):
                 raise InputError(f"{self._records_path} holds a different run ({changes}): {_ADVICE}")
+            if has_error(record):
+                has_failed = True
+                continue
+            kept.append(offset)
             if "line" in record:
                 self._missing.pop(record["line"], None)
                 count += 1
@@ -136,6 +141,10 @@ class _File(Output):
             note(f"{count} lines keep their scores: if your function now gives others, choose a new --output")
         self._check_text()
         journal.end_last_line(self._records_path)
+        if has_failed:  # those lines are tried again
+            if self._format is not JSON_LINES:
+                self._path.unlink(missing_ok=True)
+            replace_file(self._records_path, self._lines_at(kept))
 
     def add(self, records: Sequence[Record]) -> None:
         journal.append(self._records_path, map(journal.dump, records))

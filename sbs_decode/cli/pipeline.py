@@ -14,7 +14,7 @@ from sbs_decode.cli.job import Job
 from sbs_decode.cli.outputs import JSON_LINES, Output, open_output
 from sbs_decode.cli.records import Record, with_carried_fields
 from sbs_decode.cli.signals import uninterrupted
-from sbs_decode.errors import InputError
+from sbs_decode.errors import FailedInputError, InputError
 from sbs_decode.jobs.identity import digest, versions
 from sbs_decode.jobs.journal import FORMAT_VERSION
 from sbs_decode.jobs.loading import model_revision
@@ -76,11 +76,18 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
 
     def draw(batch: Sequence[Prompt]) -> list[Record]:
         own = job.arguments_for([prompt.line for prompt in batch])
-        return describe(batch, model.sample(batch, **arguments, **own))
+        try:
+            return describe(batch, model.sample(batch, **arguments, **own))
+        except InputError as error:
+            if not isinstance(failed := error.__cause__, FailedInputError) or not failed.failures:
+                raise
+        kept = describe([batch[at] for at in failed.finished], failed.samples) if failed.finished else []
+        marks = {batch[at].line: (job.blank or {}) | {"error": why} for at, why in failed.failures.items()}
+        return [*kept, *map(record, marks, marks.values())]
 
     blank_lines = set(range(1, len(contents) + 1)) - {prompt.line for prompt in prompts}
     blanks = {line: job.blank and record(line, job.blank) for line in blank_lines}
-    done = set()
+    done, errors = set(), {}
     for earlier in output.begin(run_of(origin), blanks, job.signatures):
         done.add(earlier["line"])
         job.collect(earlier)
@@ -90,10 +97,12 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
 
         def store(records: list[Record]) -> None:
             records = [each for each in records if each["line"] not in done]
+            errors.update({each["line"]: each["error"] for each in records if "error" in each})
             with uninterrupted():
-                output.add(records)
+                output.add([each for each in records if job.blank or "error" not in each])
             for each in records:
-                job.collect(each)
+                if "error" not in each:
+                    job.collect(each)
             advance(len(records))
 
         if isinstance(model, ServedModel):
@@ -110,9 +119,14 @@ def _decode(args: Namespace, job: Job, output: Output, processes: Processes) -> 
             pending = [batch for batch in found if {each.line for each in batch} - done]
             for _, records in processes.in_rounds(pending, Halving(draw)):
                 store(records)
-    if processes.is_main:
+    # A mean would leave out the lines that failed.
+    if processes.is_main and (job.blank or not errors):
         summary = job.summary(origin["settings"])
         output.finish(summary and summary | origin)
+    if errors:
+        first, *others = sorted(errors)
+        more = f". {len(others)} more failed, from line {others[0]} on" if others else ""
+        raise InputError(f"line {first} {errors[first]}{more}. Any other lines are done")
 
 
 def _load_model(args: Namespace, processes: Processes) -> TextModel:

@@ -9,7 +9,7 @@ METRICS = ("bleu", "chrf", "ter", *CORPUS, "exact", "entropy")
 MASSES = ("covered_mass", "truncated_mass")
 SCORE_FIELDS = ("kind", "state", *MASSES)
 # Only some runs write these, and readers go by whether they are there.
-_OPTIONAL_FIELDS = ("acceptance", "mbr", "draws", "root_key")
+_OPTIONAL_FIELDS = ("error", "acceptance", "mbr", "draws", "root_key")
 OUTPUT_FIELDS = ("samples", "threshold", "log_unsampled_mass", "capped", *_OPTIONAL_FIELDS)
 
 

@@ -35,8 +35,8 @@ class Sampling(Job):
 
     def __init__(self, args: Namespace) -> None:
         self._names_languages = bool(args.source_lang or (args.target_lang and args.metric != "bleu"))
-        self._arguments = choosing.arguments(args)
         self.inputs = _read_inputs(args)
+        self._arguments = choosing.arguments(args, self.inputs)
         self.format = {
             "table": Format(partial(samples_table, for_file=args.output is not None)),
             "mbr": Format(mbr_line, is_numbered=False),
@@ -61,7 +61,7 @@ class Sampling(Job):
             )
 
     def arguments_for(self, lines: list[int]) -> Record:
-        return self._arguments
+        return choosing.for_lines(self._arguments, lines)
 
     def describe(self, samples: Samples, texts: list[list[str]], lines: list[int]) -> list[Record]:
         records = to_records(samples, texts)

@@ -12,7 +12,7 @@ from sbs_decode.jobs.files import aligned, bare, file_name, read_aligned, stream
 from sbs_decode.jobs.identity import differences, digest
 from sbs_decode.jobs.inputs import parse_inputs, parse_references, references_in
 from sbs_decode.jobs.spool import Spool
-from sbs_decode.samples.lines import line_count, run_of
+from sbs_decode.samples.lines import has_error, line_count, run_of
 
 _ORIGIN = ("model", "model_revision", "inputs_digest", "inputs_count", "settings", "versions")
 _OF_SCORING = ("level", "tokenize", "metrics", "extract", "control_variates", "keep_outputs")
@@ -70,6 +70,8 @@ class Saved:
             if line in found:
                 raise InputError(f"{origin} repeats a record: a file must hold one run")
             found[line] = []
+            if has_error(record):
+                raise InputError(f"line {line} failed in `sample`: run that command again to finish it")
             if record["samples"]:
                 ours = {"format_version", "line", "input", *_ORIGIN, *OUTPUT_FIELDS}
                 if "metrics" in record["settings"]:

@@ -18,7 +18,7 @@ _LABELS |= {"corpus-bleu": "corpus BLEU", "corpus-chrf": "corpus chrF"}
 
 def samples_table(record: Record, for_file: bool = False) -> str:
     if not (samples := record["samples"]):
-        return ""
+        return f"{record['line']}. failed: it {_visible(record['error'])}\n\n" if "error" in record else ""
     settings, log_left = record["settings"], record["log_unsampled_mass"]
     masses = [Decimal(sample["log_mass"]).exp() for sample in samples]  # a float would underflow
     drawn, left = sum(masses, Decimal(0)), Decimal("-inf" if log_left is None else log_left).exp()
@@ -38,7 +38,9 @@ def samples_table(record: Record, for_file: bool = False) -> str:
     for draw, (sample, mass) in enumerate(zip(samples, masses, strict=True), 1):
         output = Text(_visible(sample["text"]))
         if sample["truncated"]:
-            output.append(" [cut off by --max-new-tokens]", "yellow")
+            output.append(
+                " [incomplete]" if is_conditional is False else " [cut off by --max-new-tokens]", "yellow"
+            )
         if (first := first_draws.setdefault(sample["text"], draw)) != draw:
             output.append(f" [as {first}, in other tokens]", "dim")
         weight = [f"{sample['weight']:.3f}"] if is_conditional else []
@@ -47,7 +49,7 @@ def samples_table(record: Record, for_file: bool = False) -> str:
     if is_conditional:
         footer = f"among valid outputs, which have {_span(drawn, drawn + left)} of all probability"
     else:
-        footer = f"{drawn:.1%} of all probability"
+        footer = f"{drawn:.1%} of all probability" + " under the mask" * (is_conditional is False)
     if record["capped"]:
         footer += ", no more texts within --max-draws"
     console = Console(file=io.StringIO(), width=120, color_system=None) if for_file else Console()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,26 +18,31 @@ from sbs_decode.grammars.vocabulary import vocabulary_of
 class State(NamedTuple):
     matcher: Any
     """It has read the text so far, and is copied before it reads more."""
-    is_root: bool
+    input: int
+    tokens: tuple[int, ...]
     drops_space: bool
     """Whether the next token would be the first of a text whose leading space the tokenizer drops."""
 
 
 class GrammarConstraint:
-    """`text(index, tokens)` decodes a continuation. `openers`, such as a language tag, may come first."""
+    """Input i follows `grammars[i]`, and `text(i, tokens)` decodes its continuation.
+
+    `openers`, such as a language tag, may come first.
+    """
 
     def __init__(
         self,
-        grammar: Grammar,
+        grammars: Sequence[Grammar],
         tokenizer: Any,
         text: Callable[[int, tuple[int, ...]], str],
         eos_tokens: Collection[int],
         openers: Collection[int],
     ) -> None:
-        self._grammar, self._text = grammar, text
+        self._grammars, self._text = grammars, text
         self._tokenizer = tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
         self._vocabulary = vocabulary_of(tokenizer)
-        self._root = grammar.matcher(self._vocabulary.compiled)
+        self._roots = {each: each.matcher(self._vocabulary.compiled) for each in {*grammars}}
+        self._first_mask = cache(self._mask_at_start)
         spellings = self._vocabulary.spellings
         framing = {*tokenizer.all_special_ids, *eos_tokens, *openers}
         self._silent = {token for token in framing if not text(0, (token,))}
@@ -47,11 +52,12 @@ class GrammarConstraint:
 
     def start(self, index: int) -> State:
         token = self._spaced_token
-        return State(self._root, True, token is not None and self._text(index, (token,))[:1] != " ")
+        drops_space = token is not None and self._text(index, (token,))[:1] != " "
+        return State(self._roots[self._grammars[index]], index, (), drops_space)
 
     def advance(self, state: State, token: int) -> State:
         if token in self._silent:
-            return state._replace(is_root=False)
+            return state._replace(tokens=(*state.tokens, token))
         tokens = [token]
         if state.drops_space:
             tokens = self._vocabulary.byte_by_byte(
@@ -59,7 +65,7 @@ class GrammarConstraint:
             )
         matcher = state.matcher.deep_copy()
         matcher.consume_tokens(tokens)
-        return State(matcher, False, False)
+        return State(matcher, state.input, (*state.tokens, token), False)
 
     def allowed(self, states: Sequence[State], vocab_size: int) -> Tensor:
         masks = np.zeros((len(states), vocab_size), dtype=bool)
@@ -69,25 +75,30 @@ class GrammarConstraint:
         )
         own = self._masks([state.matcher for state in states])[:, :vocab_size]
         masks[:, : own.shape[1]] = own
-        if rows := [row for row, state in enumerate(states) if state.drops_space]:
-            masks[rows, : own.shape[1]] = self._first_mask[:vocab_size]
+        for mask, state in zip(masks, states, strict=True):
+            if state.drops_space:
+                mask[: own.shape[1]] = self._first_mask(self._grammars[state.input])[:vocab_size]
         masks[:, silent] = False
         for mask, state in zip(masks, states, strict=True):
-            mask[openers] = state.is_root
+            mask[openers] = not state.tokens
             for token in eos_tokens:  # an ordinary token that ends a sequence is part of its text
                 may_follow = token in self._silent or mask[token]
-                mask[token] = may_follow and self.is_complete(self.advance(state, token))
+                mask[token] = may_follow and self.advance(state, token).matcher.is_accepting()
         return torch.from_numpy(masks)
 
     def is_complete(self, state: State) -> bool:
-        return state.matcher.is_accepting()
+        text, fits = self._text, self._grammars[state.input].fits
+        return state.matcher.is_accepting() and fits(text(state.input, state.tokens))
 
-    @cached_property
-    def _first_mask(self) -> np.ndarray:
+    def ends_here(self, state: State) -> bool:
+        """Whether the output is over without an EOS."""
+        return not self._grammars[state.input].needs_eos and state.matcher.is_accepting()
+
+    def _mask_at_start(self, grammar: Grammar) -> np.ndarray:
         first = vocabulary_of(self._tokenizer, is_first=True)
         pairs = zip(first.spellings, self._vocabulary.spellings, strict=True)
         only_a_space = np.array([bool(later and not at_start) for at_start, later in pairs])
-        return self._masks([self._grammar.matcher(first.compiled)])[0] | only_a_space
+        return self._masks([grammar.matcher(first.compiled)])[0] | only_a_space
 
     def _masks(self, matchers: list[Any]) -> np.ndarray:
         """`[N, tokens]`. llguidance fills them in parallel, and takes each matcher only once."""

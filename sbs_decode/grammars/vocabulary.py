@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -33,6 +34,12 @@ class _Tokens:
 
     def __call__(self, text: bytes) -> list[int]:
         return [self._first_byte + byte for byte in text]
+
+
+@cache
+def byte_vocabulary() -> Any:
+    """Token i is byte i."""
+    return Vocabulary([]).compiled
 
 
 def vocabulary_of(tokenizer: Any, is_first: bool = False) -> Vocabulary:

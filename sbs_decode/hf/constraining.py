@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import PrefixConstrainedLogitsProcessor
 
 from sbs_decode.errors import InputError, InputTypeError
-from sbs_decode.grammars.catalogue import DEFINITION_PREFIX
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.grammars.matching import GrammarConstraint
 from sbs_decode.hf import compat
@@ -31,15 +30,16 @@ from sbs_decode.text.decoding import TextDecoder
 class Restriction:
     """The arguments of `sample` that say which outputs are valid, and how the others are ruled out."""
 
-    grammar: Grammar | None = None
+    grammar: Grammar | Sequence[Grammar] | None = None
     conditional: bool | None = None
     max_expansions: int | None = None
     tokenizer: Any = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.grammar, Grammar | None):
+        if not all(isinstance(each, Grammar) for each in self.grammars):
             raise InputTypeError(
-                f"grammar must be a `Grammar`, such as `Grammar.regex(pattern)`, got {self.grammar!r}"
+                "grammar must be a `Grammar`, such as `Grammar.regex(pattern)`, or a list of one for each "
+                f"input, got {self.grammar!r:.80}"
             )
         if not isinstance(self.conditional, bool | None):
             raise InputTypeError(f"conditional must be True or False, got {self.conditional!r}")
@@ -51,31 +51,60 @@ class Restriction:
     @classmethod
     def recorded(cls, samples: Samples, arguments: Mapping[str, Any]) -> "Restriction":
         """That of a sample, as far as `arguments` do not replace it."""
-        settings = samples.settings
+        settings, grammar = samples.settings, samples.settings.get("grammar")
+        grammar = [*map(Grammar, grammar)] if isinstance(grammar, list) else grammar and Grammar(grammar)
         return cls(
-            arguments.get("grammar", Grammar(settings["grammar"]) if "grammar" in settings else None),
+            arguments.get("grammar", grammar),
             settings.get("conditional", False),
             arguments.get("max_expansions", settings.get("max_expansions")),
             arguments.get("tokenizer"),
         )
 
-    @property
+    @functools.cached_property
+    def grammars(self) -> list[Grammar]:
+        """As they were given: none, one for all inputs, or one for each."""
+        if isinstance(self.grammar, list | tuple):
+            return [*self.grammar]
+        return [] if self.grammar is None else [cast(Grammar, self.grammar)]
+
+    @functools.cached_property
     def is_conditional(self) -> bool:
-        by_default = self.grammar is not None and self.grammar.catalogue is None
-        return by_default if self.conditional is None else self.conditional
+        """The default goes by the grammars alone, since a choice made by the search's luck would bias it."""
+        if self.conditional is not None or not self.grammars:
+            return bool(self.conditional)
+        return self.max_expansions is not None or all(each.has_few_texts for each in self.grammars)
 
     @property
     def settings(self) -> dict[str, Any]:
         """What a sample records of it."""
+        definitions = [each.definition for each in self.grammars]
         settings = {
-            "grammar": self.grammar and self.grammar.definition,
-            "conditional": self.is_conditional,
+            "grammar": definitions[0] if isinstance(self.grammar, Grammar) else definitions or None,
+            "conditional": self.is_conditional if definitions else self.is_conditional or None,
             "max_expansions": self.max_expansions,
         }
-        return {name: value for name, value in settings.items() if value}
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def fits(self, index: int, text: str) -> bool:
+        """Whether a row's text is valid. Masking leaves rows that are not, as when a limit cuts them off."""
+        return not self._masks_text or self.grammars[index % len(self.grammars)].fits(text)
+
+    @functools.cached_property
+    def _masks_text(self) -> bool:
+        return not self.is_conditional and any(each.is_text for each in self.grammars)
+
+    def marked(self, samples: Samples) -> Samples:
+        """The sample with each row that does not fit marked as truncated, whatever ended it."""
+        if not self._masks_text:
+            return samples
+        by_search = enumerate(samples.texts(self.tokenizer))
+        fits = [[self.fits(at // samples.settings["repeats"], text) for text in row] for at, row in by_search]
+        return replace(samples, truncated=samples.truncated | samples.valid & ~samples.valid.new_tensor(fits))
 
     def applied_to(self, request: Request) -> Request:
         """The request for the distribution that `log_probs` are under: the masked one, or the free one."""
+        if not all(each.needs_eos for each in self.grammars) and self.tokenizer is not None:
+            request = replace(request, criteria=[*request.criteria, _Ending(self._matching(request))])
         if self.is_conditional:
             return replace(
                 request, processors=[each for each in request.processors if not _is_catalogue(each)]
@@ -83,8 +112,7 @@ class Restriction:
         if self.grammar is None:
             return request
         # The mask comes first, so that an EOS which is forced at the length limit overrides it.
-        constraint = self._grammar_constraint(self.grammar, request)
-        mask = constraint if isinstance(constraint, CatalogueConstraint) else _Masking(constraint)
+        mask = self._catalogue(request) or _Masking(self._matching(request))
         return replace(request, processors=[mask, *request.processors])
 
     def constraint(self, request: Request) -> Constraint | None:
@@ -94,33 +122,43 @@ class Restriction:
         functions = map(compat.allowed_tokens_function, filter(_is_catalogue, request.processors))
         parts: list[Constraint] = [_Catalogue(function, request.prompts) for function in functions]
         if self.grammar is not None:
-            parts.append(self._grammar_constraint(self.grammar, request))
+            parts.append(self._catalogue(request) or self._matching(request))
         if not parts:
             raise InputError(
                 "`conditional=True` needs a `grammar` or a `prefix_allowed_tokens_fn` to condition on"
             )
         return _AllOf(parts) if len(parts) > 1 else parts[0]
 
-    def _grammar_constraint(self, grammar: Grammar, request: Request) -> Constraint:
-        if grammar.catalogue:
-            return CatalogueConstraint(grammar.catalogue, request, self.is_conditional)
-        if grammar.definition.startswith(DEFINITION_PREFIX):
+    def _catalogue(self, request: Request) -> CatalogueConstraint | None:
+        if all(each.is_text for each in self.grammars):
+            return None
+        if len({*self.grammars}) > 1:
+            raise InputError("a catalogue must be the grammar of all inputs: sample the others apart")
+        if not (catalogue := self.grammars[0].catalogue):
             raise InputError("a sample does not keep its catalogue: pass it again, as `grammar`")
+        return CatalogueConstraint(catalogue, request, self.is_conditional)
+
+    def _matching(self, request: Request) -> GrammarConstraint:
         if self.tokenizer is None:
             raise InputError("a grammar is matched against the text of each token: pass `tokenizer`")
-        config = request.config
+        config, count = request.config, len(request.prompts)
+        grammars = self.grammars * (count if isinstance(self.grammar, Grammar) else 1)
+        if len(grammars) != count:
+            raise InputError(f"got {len(grammars)} grammars for {count} inputs: pass one, or one for each")
         # BART and its kin write their BOS themselves.
         openers = (
             token_ids(config.forced_bos_token_id)
             + token_ids(config.bos_token_id) * request.model.config.is_encoder_decoder
         )
         return GrammarConstraint(
-            grammar, self.tokenizer, texts(request, self.tokenizer), token_ids(config.eos_token_id), openers
+            grammars, self.tokenizer, texts(request, self.tokenizer), token_ids(config.eos_token_id), openers
         )
 
 
 def texts(request: Request, tokenizer: Any) -> Text:
-    """Texts as `Samples.texts` will give them."""
+    """Texts as `Samples.texts` will give them. Without a tokenizer, a message can still show the ids."""
+    if tokenizer is None:
+        return lambda index, tokens: " ".join(map(str, tokens))
 
     @functools.cache
     def after_prompt(index: int) -> Callable[[tuple[int, ...]], str]:
@@ -130,7 +168,7 @@ def texts(request: Request, tokenizer: Any) -> Text:
 
 
 class _Masking(StatefulLogitsProcessor):
-    def __init__(self, constraint: Constraint) -> None:
+    def __init__(self, constraint: GrammarConstraint) -> None:
         self._constraint = constraint
 
     def start(self, index: int) -> Any:
@@ -143,6 +181,13 @@ class _Masking(StatefulLogitsProcessor):
         return scores.masked_fill(
             ~self._constraint.allowed(states, scores.shape[1]).to(scores.device), -math.inf
         )
+
+
+class _Ending(_Masking):
+    """A stopping criterion, which gets no scores."""
+
+    def process(self, states: Sequence[Any], scores: Tensor) -> Tensor:
+        return torch.tensor([*map(self._constraint.ends_here, states)], device="cpu")
 
 
 @dataclass(frozen=True)

@@ -57,8 +57,8 @@ def extend(
         )
 
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
-    search_settings |= restriction.settings
-    longer = run(model, recorded_arguments(model, samples, inputs, generate_kwargs), search, search_settings)
+    arguments = recorded_arguments(model, samples, inputs, generate_kwargs)
+    longer = run(model, arguments, search, search_settings, restriction)
     # The digests of samples that 0.2.0 saved leave the adapters out.
     changes = (longer["inputs_digest"].cpu() ^ samples["inputs_digest"].cpu()).tolist()
     if set(changes) - {0, adapter_digest(model)}:

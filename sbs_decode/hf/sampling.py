@@ -1,13 +1,13 @@
 """`sample`: run a search on a transformers model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sbs_decode.errors import InputError
+from sbs_decode.errors import FailedInputError, InputError
 from sbs_decode.estimators.metrics import References
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.hf.constraining import Restriction
@@ -40,7 +40,7 @@ def sample(
     distinct_by: DistinctBy | None = None,
     accept: Accept | None = None,
     max_draws: int | None = None,
-    grammar: Grammar | None = None,
+    grammar: Grammar | Sequence[Grammar] | None = None,
     conditional: bool | None = None,
     max_expansions: int | None = None,
     references: References | None = None,
@@ -63,14 +63,16 @@ def sample(
         strategy: `"stochastic_beam"`, `"systematic_beam"`, `"conditional_poisson_beam"`, or a search of your
             own. The other two beams draw distinct sequences in another way, and bring their own weights.
         distinct_by: What must differ between rows: their `"tokens"` (the default), their `"text"`, or the
-            key that a function computes from the text. The last two need `tokenizer`, as `accept` does.
+            key that a function computes from the text, or from an input's index and the text. The last two
+            need `tokenizer`, as `accept` does.
         accept: A verifier, called with an input's index and a text. Drawing goes on until k pass, and
             estimates are conditional on passing.
         max_draws: The most sequences that `distinct_by` and `accept` may draw for an input. The default is
             16 times k, and at least 128.
-        grammar: The texts that are valid. It needs `tokenizer`.
+        grammar: The texts that are valid, or a list with a grammar for each input. It needs `tokenizer`.
         conditional: Whether to sample the model's distribution given that the output fits `grammar` and
-            `prefix_allowed_tokens_fn`, in place of masking each step. By default, only if there is a grammar.
+            `prefix_allowed_tokens_fn`, in place of masking each step. By default, only if there is a grammar
+            and it has few texts, or if `max_expansions` is given. `settings["conditional"]` says which.
         max_expansions: The most prefixes that a conditional search may run the model on, for each input: by
             default 2,000 + 100 k.
         references: One or several for each input. The search then records the probabilities of their
@@ -110,9 +112,7 @@ def sample(
             return watching(run_search, references, arguments.get("tokenizer"))(engine, noise_keys, size)
 
     name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", repr(strategy))
-    return run(
-        model, arguments, search, {"strategy": name, "seed": seed, "repeats": repeats} | restriction.settings
-    )
+    return run(model, arguments, search, {"strategy": name, "seed": seed, "repeats": repeats}, restriction)
 
 
 def run(
@@ -120,20 +120,32 @@ def run(
     arguments: dict[str, Any],
     search: Callable[[Request, list[int]], Samples],
     settings: dict[str, Any],
+    restriction: Restriction,
 ) -> Samples:
     """Prepare the request, give it to `search` with a digest of each input, and wrap the result."""
     checksums, foreign = weight_checksums(model), foreign_code(model)
+    settings = settings | restriction.settings
 
     def decode(request: Request) -> Samples:
         digests = input_digests(arguments, len(request.prompts))
-        with torch.inference_mode():
-            draw = search(replace(request, foreign_code=foreign), digests)
+        try:
+            with torch.inference_mode():
+                draw = search(replace(request, foreign_code=foreign), digests)
+        except FailedInputError as error:
+            repeats = settings["repeats"]
+            kept = [index * repeats + repeat for index in error.finished for repeat in range(repeats)]
+            error.samples = wrapped(error.samples, request, digests).select(kept) if kept else None
+            raise
+        return wrapped(draw, request, digests)
+
+    def wrapped(draw: Samples, request: Request, digests: list[int]) -> Samples:
         prompts = request.prompts.repeat_interleave(settings["repeats"], 0)
         samples = Samples.from_draw(draw, prompts, request.pad_token_id, settings | request.settings)
         if request.config.forced_eos_token_id is not None:
             samples.truncated = samples.lengths == request.max_new_tokens
         if request.has_default_limit and samples.truncated.any():
             warn_of_default_limit(request.max_new_tokens)
+        samples = restriction.marked(samples)
         return replace(samples, inputs_digest=origin(digests, model, checksums, samples)).by_key()
 
     with borrowed(model, checksums, in_place=bool(foreign)) as decoding_model:

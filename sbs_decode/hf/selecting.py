@@ -63,7 +63,7 @@ def selected_search(
         if not has_keys:
             return draw_rows(tree, k, tolerance)
         text = texts(request, restriction.tokenizer)
-        tally = tally_for(selection, text, k, repeats, constraint is not None, earlier)
+        tally = tally_for(selection, text, k, repeats, constraint is not None, earlier, restriction.fits)
         return draw_keys(tree, tally, restriction.max_expansions, tolerance)
 
 

@@ -25,9 +25,10 @@ def select(samples: Samples, inputs: Any) -> Samples:
     index = _as_index(inputs, len(samples.valid))
     fields = mapped(samples, lambda field: field[index], *BATCHED)
     settings = dict(samples.settings)
-    if isinstance(settings.get("seed"), list):
-        seeds = _seed_per_search(samples)
-        settings["seed"] = [seeds[search] for search in index.tolist()]
+    for name in ("seed", "grammar"):
+        if isinstance(settings.get(name), list):
+            values = _per_search(samples, name)
+            settings[name] = [values[search] for search in index.tolist()]
     if "repeats" in settings:
         settings["repeats"] = 1
     if "max_new_tokens" in settings and _has_mixed_limits(samples) and len(index):
@@ -86,8 +87,10 @@ def _as_index(inputs: Any, batch_size: int) -> Tensor:
         ) from None
 
 
-def _seed_per_search(samples: Samples) -> list[int]:
-    return [seed for seed in samples.settings["seed"] for _ in range(samples.settings.get("repeats", 1))]
+def _per_search(samples: Samples, name: str) -> list[Any]:
+    value, repeats = samples.settings[name], samples.settings.get("repeats", 1)
+    values = value if isinstance(value, list) else [value] * (len(samples.valid) // repeats)
+    return [each for each in values for _ in range(repeats)]
 
 
 def _joined_settings(parts: Sequence[Samples]) -> dict[str, Any]:
@@ -96,10 +99,14 @@ def _joined_settings(parts: Sequence[Samples]) -> dict[str, Any]:
     if len(set(repeats)) > 1:
         settings["repeats"] = 1
     if all(isinstance(seed, list) for seed in seeds):
-        per_search = [seed for part in parts for seed in _seed_per_search(part)]
+        per_search = [seed for part in parts for seed in _per_search(part, "seed")]
         settings["seed"] = per_search[:: settings.get("repeats", 1)]
     elif any(seed != seeds[0] for seed in seeds):
         settings["seed"] = None
+    grammars = [part.settings.get("grammar") for part in parts]
+    if any(isinstance(each, list) or each != grammars[0] for each in grammars):
+        per_search = [each for part in parts for each in _per_search(part, "grammar")]
+        settings["grammar"] = per_search[:: settings.get("repeats", 1)]
     if "max_new_tokens" in settings:
         settings["max_new_tokens"] = max(filter(None, limits), default=None)
     return settings
@@ -111,7 +118,7 @@ def _check_alike(first: Samples, part: Samples, number: int) -> None:
 
     for name in sorted((first.settings.keys() | part.settings.keys()) - set(_PER_CALL)):
         ours, theirs = first.settings.get(name), part.settings.get(name)
-        if ours != theirs:
+        if ours != theirs and not (name == "grammar" and ours and theirs):
             raise refuse(
                 f"they were drawn with {name}={ours!r:.80} and {name}={theirs!r:.80}",
                 ": to compare them in one table, join their `records`",

@@ -49,7 +49,7 @@ class Rows(ModelOutput):
     valid: Tensor = _per("row")
     """`[B, k]`: False for fillers."""
     truncated: Tensor = _per("row")
-    """`[B, k]`: whether the length limit ended the row."""
+    """`[B, k]`: whether the length limit ended the row, or its text does not fit the grammar."""
     text_codes: Tensor | None = _per("row", NO_CHARACTER)
     """`[B, k, C]`, if it was loaded from JSON Lines: the code points of the `texts`."""
 

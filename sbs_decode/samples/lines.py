@@ -85,12 +85,19 @@ def load(cls: type[Samples], path: str | os.PathLike[str]) -> Samples:
         }
     except DAMAGE:
         raise InputError(f"{path} is damaged, or is not the JSON Lines of one run of `sample`") from None
+    if failed := next(filter(has_error, inputs), None):
+        raise InputError(f"line {failed['line']} failed in {path}: run the command again to finish it")
     if version != 1:
         raise InputError(f"{path} has format version {version!r}, and this release reads 1")
     # A last record of means shows a finished run of `evaluate`, in which blank lines have no record.
     if len(inputs) == len(records) and lines != [*range(1, line_count(inputs[-1]) + 1)]:
         raise InputError(f"{path} does not hold each of its lines once: finish the run that writes it")
     return from_records(cls, drawn, str(path))
+
+
+def has_error(record: Record) -> bool:
+    """Whether its search failed. In a record of 0.2.0, which has no count, `error` is a user's field."""
+    return "error" in record and "inputs_count" in record
 
 
 def run_of(record: Record) -> Record:

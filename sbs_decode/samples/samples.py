@@ -35,6 +35,7 @@ from sbs_decode.samples.fields import (
     mapped,
 )
 from sbs_decode.search.checks import check_count
+from sbs_decode.search.distinct import replayed
 from sbs_decode.search.tree import Tree
 from sbs_decode.text.decoding import TextDecoder
 
@@ -122,6 +123,11 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
             trail=self.trail,
         )
 
+    def down_to(self, floors: Sequence[float]) -> Samples:
+        """The draws of a search that looked only for Gumbels above `floors`, unless it has left nothing."""
+        own = self["threshold"]
+        return replace(self, threshold=own.clamp(min=own.new_tensor(floors)).where(own > -math.inf, own))
+
     def by_key(self) -> Samples:
         """For draws with `key_ranks`, one row per key: its likeliest draw, with the Gumbel of its first."""
         if self.key_ranks is None:
@@ -150,7 +156,7 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
     def cat(cls, parts: Iterable[Samples]) -> Samples:
         """Join samples of different inputs, in order. Their prompts are padded on the left.
 
-        The parts may differ in seed, in `repeats`, in their length limit and, under stochastic beam search,
+        The parts may differ in seed, `repeats`, grammar, length limit and, under stochastic beam search,
         in k. Any other difference in their settings is an error. `settings["seed"]` is None if no one value
         describes all parts. If they differ in `repeats`, each repeat counts as an input, as after `select`.
 
@@ -329,8 +335,13 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
             raise InputError(f"cannot take {count} rows from a sample of {k}")
         if (draws := self.draws) is None:
             return self.cut([count] * batch_size)
-        is_kept = draws.valid & ((draws["key_ranks"] >= count).cumsum(1) == 0)
-        return replace(draws.cut(is_kept.sum(1)), keys_wanted=draws["keys_wanted"].clamp(max=count)).by_key()
+        if self.settings.get("conditional") and "distinct_by" in self.settings:
+            rows = zip(*(draws[name].tolist() for name in ("key_ranks", "log_probs", "gumbels")), strict=True)
+            counts = [replayed(count, *row) for row in rows]
+            kept = draws.cut([len(each.ranks) for each in counts]).down_to([each.floor for each in counts])
+        else:
+            kept = draws.cut((draws.valid & ((draws["key_ranks"] >= count).cumsum(1) == 0)).sum(1))
+        return replace(kept, keys_wanted=draws["keys_wanted"].clamp(max=count)).by_key()
 
     def texts(self, tokenizer: Any = None) -> list[list[str]]:
         """B lists of k texts, each what its row adds to the prompt's text. A filler's is empty.

@@ -71,6 +71,8 @@ def load(cls: type[Samples], path: str | os.PathLike[str]) -> Samples:
         }
         settings = json.loads(metadata[prefix + "settings"])
         settings = {name: _decoded(value) for name, value in settings.items()}
+        if "grammar" in settings:  # 0.2.0 did not say that it had masked
+            settings.setdefault("conditional", False)
         return cls.from_rows(settings=settings, draws=draws, **fields)
 
     samples = build("", build("draws.") if "draws.settings" in metadata else None)

@@ -7,6 +7,7 @@ The draws stop just before the first sequence of a further key. Whether a sequen
 on a threshold that its own Gumbel has no part in, so they keep the unbiased weights of an ordinary sample.
 """
 
+import inspect
 import math
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
@@ -18,16 +19,18 @@ import numpy as np
 from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.search.checks import MAX_K, as_python, check_count
 
-DistinctBy = Literal["tokens", "text"] | Callable[[str], Any]
+DistinctBy = Literal["tokens", "text"] | Callable[[str], Any] | Callable[[int, str], Any]
 Accept = Callable[[int, str], Any]
 Text = Callable[[int, tuple[int, ...]], str]
 """The text of these generated tokens, given the index of their input."""
 
 _MIN_DEFAULT_DRAWS = 128
 _DEFAULT_DRAWS_PER_KEY = 16
-# A further key may not exist. The search for it ends once the unsampled mass is below these multiples of
-# the lightest key and of all keys. In a conditional search most of that mass is invalid, and it falls slowly.
-_NEGLIGIBLE, _NEGLIGIBLE_IF_CONDITIONAL = (1e-4, 1e-4), (4.0, 0.05)
+# A further key may not exist. The search for it ends once the unsampled mass is this share of the lightest.
+_LOG_NEGLIGIBLE = math.log(1e-4)
+# Under a condition that mass is mostly invalid, and depends on the order of the search. So the search ends
+# once the Gumbels fall to this share of the lightest key, which the draws alone decide.
+_LOG_FLOOR = math.log(0.01)
 _MAX_GROWTH = 2
 _RECORDED_DEFAULTS: dict[str, Any] = {"distinct_by": "tokens", "accept": False, "max_draws": None}
 
@@ -107,22 +110,59 @@ class Count:
     """For each draw that is kept, how many keys came before its own, or -1 if it was rejected."""
     rank_of: dict[Hashable, int] = field(default_factory=dict)
     log_masses: dict[int, float] = field(default_factory=dict)
+    last_gumbel: float = math.inf
+
+    def add(self, rank: int, log_prob: float, gumbel: float) -> None:
+        self.ranks.append(rank)
+        self.last_gumbel = gumbel
+        if rank >= 0:
+            self.log_masses[rank] = np.logaddexp(self.log_masses.get(rank, -math.inf), log_prob)
+
+    @property
+    def log_lightest(self) -> float:
+        """The log-mass of the lightest key, once there are k."""
+        return min(self.log_masses.values()) if len(self.log_masses) == self.k else -math.inf
+
+    @property
+    def floor(self) -> float:
+        """The Gumbel at which a conditional search gives up on a further key. It is then the threshold."""
+        return min(self.log_lightest + _LOG_FLOOR, self.last_gumbel)
+
+
+def replayed(k: int, ranks: list[int], log_probs: list[float], gumbels: list[float]) -> Count:
+    """Where a conditional search for k keys stops, given the draws of one for as many or more."""
+    count = Count(k)
+    for rank, log_prob, gumbel in zip(ranks, log_probs, gumbels, strict=True):
+        if rank >= k or gumbel <= count.floor:
+            break
+        count.add(rank, log_prob, gumbel)
+    return count
 
 
 class Tally:
     """Reads the draws of searches until search s has `sizes[s]` keys. `repeats` searches share an input.
 
-    It calls the user's functions once for each distinct text of an input.
+    It calls the user's functions once for each distinct text of an input, and only on one that `fits`. Any
+    other is its own key, and fails a verifier.
     """
 
     def __init__(
-        self, selection: Selection, text: Text, sizes: Sequence[int], repeats: int, is_conditional: bool
+        self,
+        selection: Selection,
+        text: Text,
+        sizes: Sequence[int],
+        repeats: int,
+        is_conditional: bool,
+        fits: Accept | None = None,
     ) -> None:
         self.selection, self._text, self._repeats = selection, text, repeats
-        self.counts = [*map(Count, sizes)]
-        self._log_shares = np.log(_NEGLIGIBLE_IF_CONDITIONAL if is_conditional else _NEGLIGIBLE)
+        self.counts, self.has_floor = [*map(Count, sizes)], is_conditional and selection.reads_text
+        self._fits, self._takes_index = fits, takes_index(selection.distinct_by)
         self._verdicts: dict[tuple[int, str], bool] = {}
-        self._keys: dict[str, Hashable] = {}
+        self._keys: dict[tuple[int, str], Hashable] = {}
+
+    def shown(self, index: int, tokens: tuple[int, ...]) -> str:
+        return repr(self._text(index, tokens))
 
     def remember(self, search: int, sequences: Sequence[tuple[int, ...]], ranks: Sequence[int]) -> None:
         """Take the verdicts on an earlier result's draws, so that they are not asked for again."""
@@ -131,52 +171,63 @@ class Tally:
             self._verdicts[index, self._text(index, tokens)] = rank >= 0
 
     def read(
-        self, search: int, sequences: Sequence[tuple[int, ...]], log_probs: Sequence[float], log_rest: float
+        self,
+        search: int,
+        sequences: Sequence[tuple[int, ...]],
+        log_probs: Sequence[float],
+        log_rest: float,
+        gumbels: Sequence[float],
     ) -> int:
         """Take a search's next draws and the log of the mass after them. It returns how many more to draw.
 
-        Where it stops does not depend on how the draws were handed in.
+        `gumbels` ends with the largest after them. Where it stops does not depend on how they were handed in.
         """
         count = self.counts[search]
         cap, left = self.selection.cap(count.k), np.logaddexp.accumulate([log_rest, *log_probs[::-1]])[::-1]
-        for place, log_left in enumerate(left.tolist()):
-            count.is_done |= log_left == -math.inf or self._is_negligible(count, log_left)
+        for place, (log_left, gumbel) in enumerate(zip(left.tolist(), gumbels, strict=True)):
+            count.is_done |= (
+                gumbel <= count.floor if self.has_floor else log_left <= count.log_lightest + _LOG_NEGLIGIBLE
+            )
             if count.is_done or place == len(sequences):
                 break
             rank = count.k if len(count.ranks) == cap else self._rank(search, sequences[place])
             if rank == count.k:
                 count.is_done = True
                 break
-            count.ranks.append(rank)
-            if rank >= 0:
-                count.log_masses[rank] = np.logaddexp(count.log_masses.get(rank, -math.inf), log_probs[place])
+            count.add(rank, log_probs[place], gumbel)
 
         drawn, found = len(count.ranks), len(count.rank_of)
         missing = count.k + 1 - found
         expected = math.ceil(1.5 * missing * drawn / (found + 0.5))  # new keys grow rarer
         return 0 if count.is_done else min(max(missing, min(expected, _MAX_GROWTH * drawn)), cap + 1 - drawn)
 
-    def _is_negligible(self, count: Count, log_left: float) -> bool:
-        if len(count.rank_of) != count.k:
-            return False
-        masses = [*count.log_masses.values()]
-        return bool(log_left < np.add(self._log_shares, [min(masses), np.logaddexp.reduce(masses)]).min())
-
     def _rank(self, search: int, tokens: tuple[int, ...]) -> int:
         accept, distinct_by = self.selection.accept, self.selection.distinct_by
         index, key = search // self._repeats, cast(Hashable, tokens)
         text = self._text(index, tokens) if self.selection.reads_text else ""
+        fits = not (accept or callable(distinct_by)) or self._fits is None or self._fits(index, text)
         if accept is not None:
             if (index, text) not in self._verdicts:
-                self._verdicts[index, text] = _verdict(accept(index, text))
+                self._verdicts[index, text] = fits and _verdict(accept(index, text))
             if not self._verdicts[index, text]:
                 return -1
-        if distinct_by not in (None, "tokens"):
-            if text not in self._keys:
-                self._keys[text] = _hashable(distinct_by(text)) if callable(distinct_by) else text
-            key = self._keys[text]
+        if callable(distinct_by) and fits:
+            if (case := (index * self._takes_index, text)) not in self._keys:
+                self._keys[case] = _hashable(cast(Any, distinct_by)(*case[not self._takes_index :]))
+            key = self._keys[case]
+        elif distinct_by not in (None, "tokens"):
+            key = Text, text  # which no function's key equals
         rank_of = self.counts[search].rank_of
         return rank_of.setdefault(key, len(rank_of))
+
+
+def takes_index(function: Any) -> bool:
+    """Whether it needs two arguments. `json.loads` and `str.strip` need one."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return sum(each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters) == 2
 
 
 def _verdict(result: Any) -> bool:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from sbs_decode.errors import SearchBudgetError
 from sbs_decode.search.drafts import Drafts
 from sbs_decode.search.expansion import Expansion
 from sbs_decode.search.table import Array, places, ranks
@@ -35,7 +34,7 @@ class Frontier:
 
     Args:
         may_grow: Whether `want` will be called, so that it pays to keep the next best entries at hand.
-        budget: The most prefixes that a search may expand.
+        budget: The most prefixes that a search may expand. One that needs more is `stuck`, and stops.
         tolerance: By how much a log-probability may differ when its node is expanded again.
     """
 
@@ -55,6 +54,8 @@ class Frontier:
         """The best entries, by search and then by G. A step's cost depends on them, and not on the tree."""
         self._floors = np.full(len(tree.roots), -math.inf)
         """The largest G among each search's other entries."""
+        self.stuck: dict[int, tuple[int, ...]] = {}
+        """The tokens of the best open prefix of each search that has run out of its budget."""
         self._drafted: tuple[Array, torch.Tensor] | None = None
         self.want(np.array(wanted))
 
@@ -76,13 +77,8 @@ class Frontier:
         tree, (nodes, prefixes, logits) = self.tree, self._drafted_rows() or self._run_model()
         searches, gumbels = tree.searches[nodes], tree.rest_gumbels[nodes]
         self.expansions += np.bincount(searches, minlength=len(tree.roots))
-        if self.expansions.max() > self._budget:
-            raise SearchBudgetError(
-                int(tree.prefixes[self.expansions.argmax()]),
-                f"needs more than the {self._budget} expanded prefixes that `max_expansions` allows: raise "
-                "that budget, or use `conditional=False`, which masks each step and so samples another "
-                "distribution",
-            )
+        for place in np.flatnonzero(self.expansions[searches] > self._budget)[::-1]:
+            [self.stuck[int(searches[place])]] = tree.trie.sequences(tree.prefixes[nodes[place, None]])
         children = self._expansion(nodes, prefixes, logits, self._floors, self._sizes)
         if self._engine.speculates:
             is_likely = tree.log_probs[children] > tree.log_probs[tree.parents[children]] + _LOG_LIKELY
@@ -113,6 +109,8 @@ class Frontier:
         self._to_expand = (
             ~is_leaf & (self._ranks < self._widths[searches]) & (leaves_ahead < self.wanted[searches])
         )
+        if self.stuck:
+            self._to_expand &= ~np.isin(searches, [*self.stuck])
         self.is_done = np.bincount(searches[self._to_expand], minlength=count) == 0
 
         is_short = np.bincount(searches, minlength=count) < self._widths

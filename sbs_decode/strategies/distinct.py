@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sbs_decode.samples import Samples
-from sbs_decode.search.distinct import Selection, Tally, Text
+from sbs_decode.search.distinct import Accept, Selection, Tally, Text
 from sbs_decode.search.frontier import Frontier
 
 
@@ -17,9 +17,10 @@ def tally_for(
     repeats: int,
     is_conditional: bool = False,
     earlier: Samples | None = None,
+    fits: Accept | None = None,
 ) -> Tally:
     """`earlier` holds the draws of a result under the same selection."""
-    tally = Tally(selection, text, sizes, repeats, is_conditional)
+    tally = Tally(selection, text, sizes, repeats, is_conditional, fits)
     if earlier is not None:
         for search, case in enumerate(zip(_sequences(earlier), earlier["key_ranks"].tolist(), strict=True)):
             tally.remember(search, *case)
@@ -30,31 +31,33 @@ def count_keys(frontier: Frontier, tally: Tally) -> Samples:
     """The draws that make up the tally's keys, each search going on as soon as it knows that it must."""
     tree, sizes = frontier.tree, np.array([count.k for count in tally.counts])
     is_counting, kept = np.ones(len(sizes), bool), np.zeros_like(sizes)
-    # Under a constraint a further key may be far off, and what is left shrinks at every step.
-    may_give_up = tree.engine.constraint is not None and tally.selection.reads_text
     while is_counting.any():
-        is_ready = frontier.is_done | ((frontier.finals >= sizes) & may_give_up)
+        # Under a constraint a further key may be far off, and the Gumbels fall at every step.
+        is_ready = frontier.is_done | ((frontier.finals >= sizes) & tally.has_floor)
         if len(ready := np.flatnonzero(is_ready & is_counting)):
             finals = frontier.leaves(frontier.finals, max(1, frontier.finals.max()))
-            log_rests, wanted = tree.rests(finals)[0], frontier.wanted.copy()
+            (log_rests, thresholds), wanted = tree.rests(finals), frontier.wanted.copy()
             for search in ready.tolist():
                 new = finals[search, kept[search] : frontier.finals[search]]
                 draws = tree.trie.sequences(tree.prefixes[new]), tree.log_probs[new].tolist()
-                more = tally.read(search, *draws, log_rests[search])
+                more = tally.read(search, *draws, log_rests[search], [*tree.gumbels[new], thresholds[search]])
+                more *= search not in frontier.stuck
                 kept[search], is_counting[search] = len(tally.counts[search].ranks), more > 0
                 if frontier.is_done[search] or not more:
                     wanted[search] = kept[search] + more
             frontier.want(wanted)
         frontier.step()
     tree.drawn = frontier.leaves(kept, max(1, kept.max()))
-    return _with_ranks(Samples.from_tree(tree, is_ordered=True), tally)
+    drawn = _with_ranks(Samples.from_tree(tree, is_ordered=True), tally)
+    return drawn.down_to([count.floor for count in tally.counts]) if tally.has_floor else drawn
 
 
 def count_draws(draws: Samples, tally: Tally) -> tuple[Samples, int]:
     """Of the draws of one search, those that a new tally keeps, and how many more it wants."""
     [sequences], [count] = _sequences(draws), tally.counts
     log_probs = draws.log_probs[0, : len(sequences)].tolist()
-    more = tally.read(0, sequences, log_probs, draws["log_unsampled_mass"].item())
+    gumbels = [*draws["gumbels"][0, : len(sequences)].tolist(), draws["threshold"].item()]
+    more = tally.read(0, sequences, log_probs, draws["log_unsampled_mass"].item(), gumbels)
     return _with_ranks(draws.cut([len(count.ranks)]), tally), more
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from sbs_decode.errors import UndefinedDistributionError
+from sbs_decode.errors import FailedInputError, SearchBudgetError, UndefinedDistributionError
 from sbs_decode.samples import Samples
 from sbs_decode.search.beam import beam_search
 from sbs_decode.search.checks import check_count, check_k
@@ -57,16 +57,32 @@ def draw_keys(tree: Tree, tally: Tally, budget: int | None = None, tolerance: fl
     if engine.constraint is None:
         return count_keys(Frontier(tree, wanted, True, tolerance=tolerance), tally)
 
-    frontier = Frontier(tree, wanted, True, budget or _BASE_BUDGET + _BUDGET_PER_KEY * max(sizes), tolerance)
+    budget = budget or _BASE_BUDGET + _BUDGET_PER_KEY * max(sizes)
+    frontier = Frontier(tree, wanted, True, budget, tolerance)
     draws = count_keys(frontier, tally)
-    if not frontier.finals.all():
-        raise UndefinedDistributionError(
-            int(tree.prefixes[frontier.finals.argmin()]),
-            f"has no valid output of up to {engine.max_length} tokens: the limit is too low, the model's "
-            "tokens cannot spell one, or its settings rule them all out",
-        )
     expansions = draws.lengths.new_tensor(np.asarray(frontier.expansions))
-    return replace(draws, expansions=expansions, settings=draws.settings | {"conditional": True})
+    draws = replace(draws, expansions=expansions, settings=draws.settings | {"conditional": True})
+    errors: dict[int, FailedInputError] = {}
+    for search, index in enumerate(tree.prefixes[tree.roots].tolist()):
+        if search in frontier.stuck:
+            errors[index] = SearchBudgetError(
+                index,
+                f"needs more than the {budget} expanded prefixes that `max_expansions` allows, and was stuck "
+                f"at {tally.shown(index, frontier.stuck[search])}: raise that budget, or use "
+                "`conditional=False`, which masks each step and so samples another distribution",
+            )
+        elif not frontier.finals[search]:
+            errors[index] = UndefinedDistributionError(
+                index,
+                f"has no valid output of up to {engine.max_length} tokens: the limit is too low, the model's "
+                "tokens cannot spell one, or its settings rule them all out",
+            )
+    if not errors:
+        return draws
+    first = errors[min(errors)]
+    first.failures, first.samples = {index: each.detail for index, each in errors.items()}, draws
+    first.finished = [index for index in range(engine.batch_size) if index not in errors]
+    raise first
 
 
 def widths_after(first: Samples, n: Sequence[int]) -> list[int]:

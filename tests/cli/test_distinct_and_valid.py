@@ -92,6 +92,22 @@ def test_the_table_brackets_each_probability_and_calls_a_weight_a_weight(
         assert bool(high) == (mode == "--conditional" or distinct == "text")
 
 
+def test_a_line_with_its_own_schema_may_fail_alone_and_is_tried_again(run, digits, tmp_path):
+    schemas = [{"type": "integer", "minimum": 111, "maximum": 222}, {"const": 2}]
+    source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(json.dumps({"text": "1", "schema": each}) + "\n" for each in schemas))
+    options = digits, "-f", source, "--field", "text", "--json-schema-field", "schema", "-k", 4, "-o", out
+    options += "--max-new-tokens", 5
+    status, _, err = run(*options, "--max-expansions", 4)
+    failed, kept = map(json.loads, out.read_text().splitlines())
+    assert (status, failed["samples"], [each["text"] for each in kept["samples"]]) == (1, [], ["2"])
+    assert all("stuck at '" in each for each in (err, failed["error"]))
+    assert run(*options)[0] == 0
+    first, second = map(json.loads, out.read_text().splitlines())
+    assert [111 <= int(each["text"]) <= 222 for each in first["samples"]] == [True] * 4
+    assert second == kept
+
+
 def test_the_budget_names_the_line_and_the_flags_and_may_grow_on_resuming(run, digits, tmp_path):
     options = (digits, *SHORT, "--regex", "[12]{3}", "-o", tmp_path / "out.jsonl")
     status, _, err = run(*options, "--max-expansions", 3)
@@ -108,7 +124,7 @@ def test_the_budget_names_the_line_and_the_flags_and_may_grow_on_resuming(run, d
         (["--json-schema", "absent.json"], None, "absent.json: No such file"),
         ([], "", "schema.json: the JSON schema is not valid JSON"),
         ([], "[" * 10**5, "not valid JSON"),
-        ([], '{"type": "int"}', "schema.json: the JSON schema cannot be used: Invalid type: int"),
+        ([], '{"type": "int"}', "schema.json: the JSON schema cannot be used: at $.type, 'int'"),
         (["--regex", "1"], "{}", "not allowed with"),
         (["--no-conditional"], None, "give one"),
         (["--max-expansions", "5"], None, "--max-expansions needs"),

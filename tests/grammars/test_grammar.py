@@ -41,7 +41,7 @@ def tokenizer_of(decoder, pieces):
 def constraint_of(grammar, tokenizer, prompt=(), eos_tokens=(EOS,), openers=()):
     decoder = TextDecoder(tokenizer)
     return GrammarConstraint(
-        grammar, tokenizer, lambda _, tokens: decoder(prompt, tokens), eos_tokens, openers
+        [grammar], tokenizer, lambda _, tokens: decoder(prompt, tokens), eos_tokens, openers
     )
 
 

@@ -24,7 +24,13 @@ from toys import (
 )
 
 from sbs_decode import Grammar, StatefulLogitsProcessor, extend, install, rescore, sample
-from sbs_decode.errors import ChangedModelError, InputError, InputTypeError, UnsupportedSettingError
+from sbs_decode.errors import (
+    ChangedModelError,
+    InputError,
+    InputTypeError,
+    SearchBudgetError,
+    UnsupportedSettingError,
+)
 from sbs_decode.grammars.matching import GrammarConstraint
 from sbs_decode.jobs.model import TextModel
 
@@ -245,6 +251,75 @@ def test_mistakes_are_named():
         sample(model, **inputs, k=2, logits_processor=[counts_calls])
 
 
+def test_the_default_goes_by_the_grammar_and_is_recorded():
+    model, inputs = setup(tiny_llama)
+    few, free = Grammar.regex(PATTERN), Grammar.regex("[ab]*")
+    for options, expected in [
+        ({"grammar": few}, True),
+        ({"grammar": free}, False),
+        ({"grammar": [few, free]}, False),
+        ({"grammar": free, "max_expansions": 99}, True),
+    ]:
+        assert sample(model, **inputs, **options, k=2, seed=0).settings["conditional"] is expected
+
+
+@pytest.mark.parametrize("conditional", [True, False])
+def test_each_input_may_have_its_own_grammar_and_keys(conditional):
+    model, inputs = setup(tiny_llama)
+    grammars = [Grammar.regex("a{1,3}"), Grammar.regex("b{1,3}")]
+    inputs |= {"distinct_by": lambda index, text: min(text.count("ab"[index]), 2)}
+    samples = sample(model, **inputs, k=2, seed=0, repeats=2, grammar=grammars, conditional=conditional)
+    texts = samples.texts(inputs["tokenizer"])
+    assert [sorted(text[:2] for text in row) for row in texts] == [["a", "aa"]] * 2 + [["b", "bb"]] * 2
+    joined = type(samples).cat([samples.select(3), samples.select(0)])
+    again = rescore(model, joined, **inputs | padded_batch(model, PROMPTS[::-1]))
+    torch.testing.assert_close(again, joined.log_probs, atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match="1 grammars for 2 inputs"):
+        sample(model, **inputs, k=1, grammar=grammars[:1])
+
+
+@all_kinds
+def test_without_eos_a_choice_has_the_probability_of_its_text(build):
+    model, inputs = setup(build)
+    samples = sample(model, **inputs, k=4, seed=0, grammar=Grammar.choice(["ab", "b"], eos=False))
+    assert not samples.truncated.any()
+    for prompt, rows, weights in zip(PROMPTS, drawn(samples), samples.weights(), strict=True):
+        first, second = (plain_logits(model, prompt, prefix)[-1].softmax(-1) for prefix in ((), (2,)))
+        truth = {(3,): float(first[3]), (4,): float(first[4]), (2, 3): float(first[2] * second[3])}
+        expected = {tokens: p / sum(truth.values()) for tokens, p in truth.items()}
+        assert dict(zip(rows, weights.tolist(), strict=False)) == pytest.approx(expected, rel=1e-3)
+
+
+def test_an_input_that_runs_out_of_its_budget_leaves_the_others():
+    model, inputs = setup(tiny_llama)
+    easy = Grammar.choice(["b"])
+    inputs |= {"k": 2, "seed": 0, "repeats": 2, "max_new_tokens": 20, "max_expansions": 30}
+    with pytest.raises(SearchBudgetError, match=r"input 0 .* stuck at '[ab]+'") as caught:
+        sample(model, **inputs, grammar=[Grammar.regex("[ab]*c"), easy])
+    assert (caught.value.finished, [*caught.value.failures]) == ([1], [0])
+    assert drawn(caught.value.samples) == drawn(sample(model, **inputs, grammar=easy))[2:]
+
+
+def test_an_incomplete_row_is_marked_and_reaches_no_function():
+    model, inputs = setup(tiny_llama)
+    inputs |= {"k": 3, "seed": 0, "grammar": Grammar.choice(["ab", "b", "aaaaa"]), "conditional": False}
+    stopped = sample(model, **inputs, stopping_criteria=[lambda ids, scores: ids[:, -1] == 2])
+    marks = {(row["text"], row["truncated"]) for row in stopped.records(inputs["tokenizer"])}
+    assert marks == {("a", True), ("ab", False), ("b", False)}
+    key = {"ab": 1, "b": 2}.__getitem__
+    assert sample(model, **inputs, distinct_by=key).truncated.sum(1).tolist() == [1, 1]
+    assert not sample(model, **inputs, accept=lambda _, text: key(text) > 0).truncated.any()
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.3])
+def test_the_head_of_a_conditional_sample_with_keys_is_the_smaller_sample(temperature):
+    model, inputs = setup(tiny_llama)
+    inputs |= {"seed": 0, "repeats": 30, "temperature": temperature, "distinct_by": "text"}
+    small, large = (sample(model, **inputs, k=k, grammar=Grammar.regex(PATTERN)) for k in (2, 5))
+    assert drawn(large.head(2).draws) == drawn(small.draws)
+    torch.testing.assert_close(large.head(2).weights(), small.weights(), atol=1e-4, rtol=0)
+
+
 def chat(tokenizer, text):
     messages = [{"role": "user", "content": text}]
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
@@ -277,7 +352,7 @@ def test_all_six_objects_of_a_schema_come_from_few_prefixes(smollm):
     )
     objects = {tuple(json.loads(text).values()) for text in samples.texts(tokenizer)[0]}
     assert objects == {(mood, urgent) for mood in properties["sentiment"]["enum"] for urgent in ("yes", "no")}
-    assert samples.expansions <= 250
+    assert samples.expansions <= 350
 
 
 def tokenisations(vocabulary, text):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -70,7 +70,9 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
         return callback.masked
     if isinstance(callback, StatefulLogitsProcessor):
         states = States(callback)
-        return lambda rows, scores: callback.process(states.of(rows.trie, rows.prefixes), widened(scores))
+        return lambda rows, scores: callback.process(
+            states.of(rows.trie, rows.prefixes), cast(Tensor, None) if scores is None else widened(scores)
+        )
     if isinstance(callback, _STATEFUL):
         raise refusal(callback)
     if kind in _CUTS and (callback.min_tokens_to_keep, callback.filter_value) == (1, -math.inf):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, TemperatureLogitsWarper
 
@@ -51,9 +50,8 @@ class RequestRules:
         if self.criteria:
             distinct, places = np.unique(prefixes, return_inverse=True)
             rows = Rows(self._request, trie, distinct)
-            verdicts |= (
-                torch.stack([stops(rows, None) for stops in self.criteria]).any(0).cpu().numpy()[places]
-            )
+            for stops in self.criteria:
+                verdicts |= stops(rows, None).bool().cpu().numpy()[places]
         return verdicts
 
     @contextmanager

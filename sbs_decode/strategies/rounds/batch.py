@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from multiprocessing.pool import ThreadPool
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from sbs_decode.errors import ChangedModelError, EngineError, UnfinishedError
 from sbs_decode.samples import Samples
 from sbs_decode.search.checks import check_count, check_k
-from sbs_decode.search.distinct import Selection, Text
+from sbs_decode.search.distinct import Selection, Text, takes_index
 from sbs_decode.search.noise import Seed, root_keys
 from sbs_decode.strategies.distinct import count_draws, tally_for
 from sbs_decode.strategies.rounds.interface import Continue, Request
@@ -148,6 +148,8 @@ class Batch:
         selection = replace(selection, **self._functions)
         if accept := selection.accept:  # the tally knows this input as number 0
             selection = replace(selection, accept=lambda _, text: accept(search.input, text))
+        if takes_index(key := cast(Any, selection.distinct_by)):
+            selection = replace(selection, distinct_by=lambda text: key(search.input, text))
         tally = tally_for(
             selection, lambda _, tokens: self.text(search.input, tokens), [k], 1, earlier=earlier
         )

@@ -12,7 +12,7 @@ from sbs_decode import Grammar, extend, optimize, sample
 from sbs_decode.hf.engine import linear
 
 PROMPTS = [[2, 3, 4], [3]]
-ANYTHING = {"grammar": Grammar.regex("[^#]*")}
+ANYTHING = {"grammar": Grammar.regex("[^#]*"), "conditional": True}
 
 
 @pytest.fixture
