@@ -311,12 +311,13 @@ def test_an_incomplete_row_is_marked_and_reaches_no_function():
     assert not sample(model, **inputs, accept=lambda _, text: key(text) > 0).truncated.any()
 
 
-@pytest.mark.parametrize("temperature", [1.0, 0.3])
-def test_the_head_of_a_conditional_sample_with_keys_is_the_smaller_sample(temperature):
+@pytest.mark.parametrize("bias", [0.0, -8.0])
+def test_the_head_of_a_conditional_sample_with_keys_is_the_smaller_sample(bias):
     model, inputs = setup(tiny_llama)
-    inputs |= {"seed": 0, "repeats": 30, "temperature": temperature, "distinct_by": "text"}
-    small, large = (sample(model, **inputs, k=k, grammar=Grammar.regex(PATTERN)) for k in (2, 5))
+    inputs |= {"seed": 0, "repeats": 30, "sequence_bias": [[[3], bias]], "distinct_by": "text"}
+    small, large = (sample(model, **inputs, k=k, grammar=Grammar.regex("ab|aa|b")) for k in (2, 3))
     assert drawn(large.head(2).draws) == drawn(small.draws)
+    torch.testing.assert_close(large.head(2).draws.threshold, small.draws.threshold, atol=1e-4, rtol=0)
     torch.testing.assert_close(large.head(2).weights(), small.weights(), atol=1e-4, rtol=0)
 
 

@@ -277,6 +277,13 @@ def test_another_mode_names_the_flag(llm, engine, mode):
             call()
 
 
+def test_a_key_function_may_take_the_index_of_the_input(engine):
+    samples = sbs_decode.sample(
+        engine, ["a", "a"], k=2, seed=0, max_draws=8, distinct_by=lambda index, text: text * index
+    )
+    assert samples.valid.sum(1).tolist() == [1, 2]
+
+
 def test_a_failure_leaves_the_engine_idle(llm, engine, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         sbs_decode.sample(engine, ["a"] * 20, k=4, accept=lambda index, text: 1 / 0)
