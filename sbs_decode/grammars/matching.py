@@ -46,6 +46,10 @@ class GrammarConstraint:
         spellings = self._vocabulary.spellings
         framing = {*tokenizer.all_special_ids, *eos_tokens, *openers}
         self._silent = {token for token in framing if not text(0, (token,))}
+        # The unknown token adds no text either, but a model needs it in free text. Its spelling fits there.
+        self._banned = self._silent - {tokenizer.unk_token_id}.difference(
+            [tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id]
+        )
         self._eos_tokens, self._openers = eos_tokens, [*self._silent & {*openers} - {*eos_tokens}]
         spaced = (token for token, each in enumerate(spellings) if each[:1] == b" " and each[1:].isalnum())
         self._spaced_token = next(spaced, None)
@@ -69,16 +73,16 @@ class GrammarConstraint:
 
     def allowed(self, states: Sequence[State], vocab_size: int) -> Tensor:
         masks = np.zeros((len(states), vocab_size), dtype=bool)
-        silent, openers, eos_tokens = (
+        banned, openers, eos_tokens = (
             [token for token in tokens if token < vocab_size]
-            for tokens in (self._silent, self._openers, self._eos_tokens)
+            for tokens in (self._banned, self._openers, self._eos_tokens)
         )
         own = self._masks([state.matcher for state in states])[:, :vocab_size]
         masks[:, : own.shape[1]] = own
         for mask, state in zip(masks, states, strict=True):
             if state.drops_space:
                 mask[: own.shape[1]] = self._first_mask(self._grammars[state.input])[:vocab_size]
-        masks[:, silent] = False
+        masks[:, banned] = False
         for mask, state in zip(masks, states, strict=True):
             mask[openers] = not state.tokens
             for token in eos_tokens:  # an ordinary token that ends a sequence is part of its text
