@@ -69,7 +69,8 @@ def sample(
             estimates are conditional on passing.
         max_draws: The most sequences that `distinct_by` and `accept` may draw for an input. The default is
             16 times k, and at least 128.
-        grammar: The texts that are valid, or a list with a grammar for each input. It needs `tokenizer`.
+        grammar: The texts that are valid, or a list with a grammar for each input. All but
+            `Grammar.tokens`, which masks by default, need `tokenizer`.
         conditional: Whether to sample the model's distribution given that the output fits `grammar` and
             `prefix_allowed_tokens_fn`, in place of masking each step. By default, only if there is a grammar
             and it has few texts, or if `max_expansions` is given. `settings["conditional"]` says which.
