@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from toys import tiny_llama
 from transformers import PreTrainedTokenizerFast
 
+from sbs_decode import Samples
 from sbs_decode.jobs.model import TextModel
 
 SHORT = ("1", "--seed", 0, "--max-new-tokens", 4)
@@ -106,6 +107,28 @@ def test_a_line_with_its_own_schema_may_fail_alone_and_is_tried_again(run, digit
     first, second = map(json.loads, out.read_text().splitlines())
     assert [111 <= int(each["text"]) <= 222 for each in first["samples"]] == [True] * 4
     assert second == kept
+
+
+def test_a_failed_line_is_never_left_out_of_a_mean(command, digits, tmp_path):
+    schemas = [{"type": "integer", "minimum": 111, "maximum": 222}, {"const": 2}]
+    source, drawn, scores = (tmp_path / f"{name}.jsonl" for name in ("in", "drawn", "scores"))
+    source.write_text("".join(json.dumps({"text": "1", "schema": each, "y": "2"}) + "\n" for each in schemas))
+    options = "--field", "text", "--json-schema-field", "schema", "-k", 4, "--max-new-tokens", 5
+    metric, tight = ("--reference-field", "y", "--metric", "exact"), ("--max-expansions", 4)
+
+    assert command("sample", digits, "-f", source, *options, *tight, "-o", drawn)[0] == 1
+    status, out, err = command("score", drawn, *metric)
+    assert (status, out) == (1, "")
+    assert "line 1 failed" in err
+    with pytest.raises(ValueError, match="line 1 failed"):
+        Samples.load(drawn)
+
+    evaluate = "evaluate", digits, source, *options, *metric, "-o", scores
+    assert command(*evaluate, *tight)[0] == 1
+    assert [json.loads(line)["line"] for line in scores.read_text().splitlines()] == [2]
+    assert command(*evaluate)[0] == 0
+    mean = json.loads(scores.read_text().splitlines()[-1])
+    assert (mean["sentences"], mean["exact"]["value"]) == (2, pytest.approx(0.5))
 
 
 def test_the_budget_names_the_line_and_the_flags_and_may_grow_on_resuming(run, digits, tmp_path):
