@@ -93,7 +93,8 @@ def test_the_unknown_token_may_stand_in_free_text_only():
     tokenizer = tokenizer_of(decoders.Fuse(), ["a", "<unk>"])
     tokenizer.add_special_tokens({"unk_token": "<unk>"})
     free, fixed = (constraint_of(Grammar.regex(pattern), tokenizer) for pattern in ("a.*a", "aa"))
-    assert allows(free, (2, 3, 2, EOS), 4) and allows(fixed, (2, 2, EOS), 4)
+    assert allows(free, (2, 3, 2, EOS), 4)
+    assert allows(fixed, (2, 2, EOS), 4)
     assert not any(allows(fixed, tokens, 4) for tokens in [(3,), (2, 3), (2, 2, 3)])
     assert not any(allows(free, tokens, 4) for tokens in [(3,), (2, 0), (2, 3, EOS)])
 
