@@ -1,6 +1,5 @@
 """The metrics of `score` and `evaluate`: from a batch of samples to records, and from those to the means."""
 
-import re
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from sbs_decode.estimators.metrics import expected_score, sentence_scores
 from sbs_decode.jobs.identity import digest
 from sbs_decode.jobs.parallel import choose_tokenizer
 from sbs_decode.samples import Samples
-from sbs_decode.text.strings import composed
+from sbs_decode.text.answers import check_references, is_exact_match
 
 _SENTENCE = ("bleu", "chrf", "ter")
 _SHORT_FILE = 20  # lines
@@ -34,6 +33,8 @@ class Scorer:
         ]
         self._judge = next((name for name in self._metrics if name == "exact" or ":" in name), None)
         self._check(k)
+        if args.extract:
+            check_references(references, args.extract)
         has_bleu = not {"bleu", "corpus-bleu"}.isdisjoint(self._metrics)
         tokenize = (
             choose_tokenizer(dict(enumerate(references, 1)), args.target_lang, args.tokenize)
@@ -149,17 +150,3 @@ class Scorer:
         groups = list({len(group): group for group in self._references if group}.values())
         signature = sentence_scores([[""]] * len(groups), groups, base, **self._options(base)).signature
         return signature.replace("eff:yes", "eff:no") if name == "corpus-bleu" else signature
-
-
-def is_exact_match(text: str, references: list[str], pattern: re.Pattern[str] | None) -> bool:
-    """A reference in which the pattern finds nothing is the answer itself."""
-    answer = _answer(composed(text), pattern)
-    return any(answer == (_answer(each, pattern) or each.strip()) for each in references)
-
-
-def _answer(text: str, pattern: re.Pattern[str] | None) -> str | None:
-    """The last match that is not blank, or the first group that took part in it."""
-    if pattern is None:
-        return text.strip()
-    found = (next(filter(None, match.groups() or [match[0]]), "").strip() for match in pattern.finditer(text))
-    return next(reversed([*filter(None, found)]), None)

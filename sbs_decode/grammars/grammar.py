@@ -61,12 +61,14 @@ class Grammar:
         except RecursionError:
             raise GrammarError(f"the JSON schema nests too deep: the limit is {schemas.MAX_DEPTH}") from None
         # This shows that the branches of each oneOf exclude one another, and not just once they are closed.
-        cls._checked("JSON schema", f"start: %json {json.dumps(schema)}")
+        cls._checked("JSON schema", f"start: %json {json.dumps(schemas.with_branches_inlined(schema))}")
         options = {"whitespace_flexible": True} if free_whitespace else _AS_JSON_DUMPS
         options = schema.get("x-guidance", options) | {"json_allow_general_unicode_escapes": True}
         tight |= {"x-guidance": options | {"coerce_one_of": "oneOf" in json.dumps(schema)}}
         notes = _NOTES + json.dumps({"schema": schema})
-        return cls._checked("JSON schema", f"start: %json {json.dumps(tight)}{notes}", "coerce_one_of")
+        return cls._checked(
+            "JSON schema", f"start: %json {json.dumps(tight)}{notes}", "falling back to anyOf"
+        )
 
     @classmethod
     def regex(cls, pattern: str) -> Grammar:

@@ -33,7 +33,8 @@ def parsed(schema: Any) -> dict[str, Any]:
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     try:
-        schema = json.loads(schema if isinstance(schema, str | bytes) else json.dumps(schema))
+        text = schema if isinstance(schema, str | bytes) else json.dumps(schema)
+        schema = json.loads(text, object_hook=_without_idle_keyword)
     except (RecursionError, TypeError, ValueError) as error:
         raise GrammarError(f"the JSON schema is not valid JSON: {error}") from error
     if not isinstance(schema, dict):
@@ -85,15 +86,8 @@ def validator(schema: dict[str, Any]) -> Callable[[str], bool]:
 
 def tightened(schema: dict[str, Any]) -> dict[str, Any]:
     """The schema with its objects closed, and with bounds and dates in forms that llguidance gets right."""
-    resource = import_extra("referencing.jsonschema").DRAFT202012.create_resource(schema)
-    resolver = import_extra("referencing").Registry().resolver_with_root(resource)
     definitions: dict[str, Any] = {}
-
-    def target(node: dict[str, Any]) -> Any:
-        try:
-            return resolver.lookup(node["$ref"]).contents
-        except import_extra("referencing.exceptions").Unresolvable:
-            raise GrammarError(f"the JSON schema does not hold its $ref {node['$ref']!r}") from None
+    target = _resolver(schema)
 
     def parts(*nodes: Any) -> dict[int, Any]:
         """These subschemas, and those within them that describe the same value."""
@@ -147,6 +141,41 @@ def tightened(schema: dict[str, Any]) -> dict[str, Any]:
 
     numbers: dict[tuple[int, ...], str] = {}
     return rewritten(schema, {}, 0) | {"$defs": dict(sorted(definitions.items()))}
+
+
+def with_branches_inlined(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance follows no reference when it checks that the branches of a oneOf exclude one another."""
+    target = _resolver(schema)
+
+    def inlined(node: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(branches := node.get("oneOf"), list):
+            node["oneOf"] = [
+                target(each) if isinstance(each, dict) and [*each] == ["$ref"] else each for each in branches
+            ]
+        return node
+
+    return json.loads(json.dumps(schema), object_hook=inlined)
+
+
+def _resolver(schema: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:
+    """Gives the subschema that a node's `$ref` names."""
+    resource = import_extra("referencing.jsonschema").DRAFT202012.create_resource(schema)
+    resolver = import_extra("referencing").Registry().resolver_with_root(resource)
+
+    def target(node: dict[str, Any]) -> Any:
+        try:
+            return resolver.lookup(node["$ref"]).contents
+        except import_extra("referencing.exceptions").Unresolvable:
+            raise GrammarError(f"the JSON schema does not hold its $ref {node['$ref']!r}") from None
+
+    return target
+
+
+def _without_idle_keyword(node: dict[str, Any]) -> dict[str, Any]:
+    """llguidance refuses `uniqueItems` even where it asks for nothing."""
+    if node.get("type") == "array" and node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+    return node
 
 
 def _check_depth(depth: int) -> None:

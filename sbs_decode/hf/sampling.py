@@ -22,6 +22,7 @@ from sbs_decode.hf.generate.settings import passed, passed_or_default
 from sbs_decode.hf.limits import warn_of_default_limit
 from sbs_decode.hf.selecting import check_selection, selected_search
 from sbs_decode.samples import Samples
+from sbs_decode.samples.batching import select
 from sbs_decode.search.checks import check_count, check_k
 from sbs_decode.search.distinct import Accept, DistinctBy, Selection
 from sbs_decode.search.noise import Seed, resolve_seed, root_keys
@@ -135,7 +136,7 @@ def run(
         except FailedInputError as error:
             repeats = settings["repeats"]
             kept = [index * repeats + repeat for index in error.finished for repeat in range(repeats)]
-            error.samples = wrapped(error.samples, request, digests).select(kept) if kept else None
+            error.samples = select(wrapped(error.samples, request, digests), kept, repeats) if kept else None
             raise
         return wrapped(draw, request, digests)
 

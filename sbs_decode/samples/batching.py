@@ -18,22 +18,23 @@ if TYPE_CHECKING:
     from sbs_decode.samples import Samples
 
 # The settings in which joined samples may differ. The fields hold each input's own noise and length limit.
-_PER_CALL = ("seed", "repeats", "max_new_tokens")
+_PER_CALL = ("seed", "repeats", "max_new_tokens", "max_expansions")
 
 
-def select(samples: Samples, inputs: Any) -> Samples:
+def select(samples: Samples, inputs: Any, repeats: int = 1) -> Samples:
+    """The chosen searches must come in whole groups of `repeats`."""
     index = _as_index(inputs, len(samples.valid))
     fields = mapped(samples, lambda field: field[index], *BATCHED)
     settings = dict(samples.settings)
     for name in ("seed", "grammar"):
         if isinstance(settings.get(name), list):
             values = _per_search(samples, name)
-            settings[name] = [values[search] for search in index.tolist()]
+            settings[name] = [values[search] for search in index.tolist()[::repeats]]
     if "repeats" in settings:
-        settings["repeats"] = 1
+        settings["repeats"] = repeats
     if "max_new_tokens" in settings and _has_mixed_limits(samples) and len(index):
         settings["max_new_tokens"] = int(fields["max_length"].max())
-    draws = samples.draws and select(samples.draws, index)
+    draws = samples.draws and select(samples.draws, index, repeats)
     return samples.from_rows(prompts=samples.prompts[index], settings=settings, draws=draws, **fields)
 
 
@@ -95,7 +96,7 @@ def _per_search(samples: Samples, name: str) -> list[Any]:
 
 def _joined_settings(parts: Sequence[Samples]) -> dict[str, Any]:
     settings = dict(parts[0].settings)
-    seeds, repeats, limits = ([part.settings.get(name) for part in parts] for name in _PER_CALL)
+    seeds, repeats, limits, budgets = ([part.settings.get(name) for part in parts] for name in _PER_CALL)
     if len(set(repeats)) > 1:
         settings["repeats"] = 1
     if all(isinstance(seed, list) for seed in seeds):
@@ -109,6 +110,8 @@ def _joined_settings(parts: Sequence[Samples]) -> dict[str, Any]:
         settings["grammar"] = per_search[:: settings.get("repeats", 1)]
     if "max_new_tokens" in settings:
         settings["max_new_tokens"] = max(filter(None, limits), default=None)
+    if any(budgets):
+        settings["max_expansions"] = max(filter(None, budgets))
     return settings
 
 

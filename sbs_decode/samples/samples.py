@@ -156,9 +156,10 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
     def cat(cls, parts: Iterable[Samples]) -> Samples:
         """Join samples of different inputs, in order. Their prompts are padded on the left.
 
-        The parts may differ in seed, `repeats`, grammar, length limit and, under stochastic beam search,
-        in k. Any other difference in their settings is an error. `settings["seed"]` is None if no one value
-        describes all parts. If they differ in `repeats`, each repeat counts as an input, as after `select`.
+        The parts may differ in seed, `repeats`, grammar, budget, length limit and, under stochastic beam
+        search, in k. Any other difference in their settings is an error. `settings["seed"]` is None if no
+        one value describes all parts. If they differ in `repeats`, each repeat counts as an input, as after
+        `select`.
 
         Inputs with different length limits cannot be extended or rescored in one call, so `select` them by
         `max_length` first.

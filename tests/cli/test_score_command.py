@@ -9,8 +9,8 @@ import sacrebleu
 import torch
 
 from sbs_decode import Samples
-from sbs_decode.cli.scoring import is_exact_match
 from sbs_decode.errors import InputError
+from sbs_decode.text.answers import is_exact_match
 
 TESTS = Path(__file__).parents[1]
 RECORDS, REFERENCES = TESTS / "records", TESTS / "format_1" / "reference.txt"
@@ -134,10 +134,24 @@ def test_corpus_scores_weigh_the_counts(sh):
         ("So 18", "9 * 2 = 18\n#### 18", r"\d+", True),
         ("The answer is B.", "B", r"is (\w)|^(\w)$", True),
         ("B", "B", r"is (\w)", False),
+        ("2.50", "2.5", None, True),
+        ("0.00001", "1e-05", None, True),
+        ("It is 7.0", "7", r"[\d.]+", True),
+        ("0011", "11", None, False),
     ],
 )
 def test_exact_match(text, reference, pattern, expected):
     assert is_exact_match(text, [reference], pattern and re.compile(pattern)) == expected
+
+
+@pytest.mark.parametrize("reference", ["-3", "7.5", "so\n#### 1,000", "3/4", ".5", r"\frac{1}{2}"])
+def test_a_pattern_may_not_read_part_of_a_number(sh, reference):
+    rows = [{"out": "5", "gold": each} for each in ("It is $5.", r"2 + 3 = \boxed{5}", reference)]
+    write("answers", rows)
+    command = "score answers --field out --reference-field gold --extract [0-9]+"
+    assert "reference of line 3" in sh(command, fails=True)
+    write("answers", rows[:2])
+    assert sh(command)[-1]["exact"]["value"] == 1
 
 
 def test_references_come_from_a_field_and_fields_are_carried(sh):

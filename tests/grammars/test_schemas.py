@@ -119,6 +119,8 @@ INHERITED = {"properties": {"x": BASE, "y": {"allOf": [BASE, B]}}, "$defs": {"a"
         ({"type": "object"}, '{"z": 1}', "1"),
         ({"anyOf": [A, B]}, '{"b": 1}', '{"a": 1, "b": "x"}'),
         (INHERITED, '{"x": {"a": 1}, "y": {"a": 1, "b": 2}}', '{"x": {"a": 1, "b": 2}}'),
+        ({"oneOf": [BASE, {"type": "null"}], "$defs": {"a": A}}, "null", '{"b": 1}'),
+        ({"type": "array", "items": {"const": 1}, "uniqueItems": False}, "[1, 1]", "[2]"),
         (Owner, '{"pet": {"kind": "dog", "friends": [{"kind": "dog"}]}}', '{"pet": {"kind": "cat", "x": 1}}'),
     ],
 )
@@ -144,6 +146,7 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(2000)} | {"2000": A
         (lambda: Grammar.json_schema({"enum": [1234567890123456789]}), "enum holds 1234567890123456789"),
         (lambda: Grammar.json_schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "more than 100 levels"),
         (lambda: Grammar.json_schema({"oneOf": [A, B]}), "use anyOf"),
+        (lambda: Grammar.json_schema({"oneOf": [BASE, B], "$defs": {"a": A}}), "use anyOf"),
         (lambda: Grammar.json_schema({"age": "integer"}), "'age' is no keyword"),
         (lambda: Grammar.lark("".join(f"a{n}: a{n + 1}\n" for n in range(3000))), "more than 300"),
         (lambda: Grammar.lark('start: <think> "a"'), "in quotes"),

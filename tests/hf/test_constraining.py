@@ -298,6 +298,10 @@ def test_an_input_that_runs_out_of_its_budget_leaves_the_others():
         sample(model, **inputs, grammar=[Grammar.regex("[ab]*c"), easy])
     assert (caught.value.finished, [*caught.value.failures]) == ([1], [0])
     assert drawn(caught.value.samples) == drawn(sample(model, **inputs, grammar=easy))[2:]
+    assert caught.value.samples.settings["repeats"] == 2
+    again = sample(model, **inputs | {"max_expansions": 99}, grammar=easy)
+    joined = caught.value.samples.cat([caught.value.samples, again])
+    assert (joined.settings["repeats"], joined.settings["max_expansions"]) == (2, 99)
 
 
 def test_an_incomplete_row_is_marked_and_reaches_no_function():
