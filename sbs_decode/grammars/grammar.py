@@ -57,7 +57,7 @@ class Grammar:
         schema = schemas.parsed(schema)
         try:
             schemas.validator(schema)
-            tight = schemas.tightened(schema)
+            tight = schemas.tightened(schema := schemas.standard(schema))
         except RecursionError:
             raise GrammarError(f"the JSON schema nests too deep: the limit is {schemas.MAX_DEPTH}") from None
         # This shows that the branches of each oneOf exclude one another, and not just once they are closed.

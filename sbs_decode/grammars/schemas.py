@@ -17,6 +17,8 @@ MAX_DEPTH = 100
 
 _WRAPPERS = ("schema", "json_schema", "function", "parameters", "input_schema")
 _BRANCHES = ("allOf", "anyOf", "oneOf")
+_NAMED = ("properties", "patternProperties", "$defs", "definitions", "schemas")
+_DATA = ("const", "enum", "default", "examples", "x-guidance")
 _LOCATIONS = ("$defs", "definitions", "$id", "id", "$anchor", "$schema", "$ref")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "x-guidance", *_LOCATIONS}
 _PARSED_EXACTLY = Context(prec=15)  # llguidance may round a number with more digits
@@ -34,7 +36,7 @@ def parsed(schema: Any) -> dict[str, Any]:
         schema = schema.model_json_schema()
     try:
         text = schema if isinstance(schema, str | bytes) else json.dumps(schema)
-        schema = json.loads(text, object_hook=_without_idle_keyword)
+        schema = json.loads(text)
     except (RecursionError, TypeError, ValueError) as error:
         raise GrammarError(f"the JSON schema is not valid JSON: {error}") from error
     if not isinstance(schema, dict):
@@ -46,6 +48,28 @@ def parsed(schema: Any) -> dict[str, Any]:
     if not keywords and (unknown := schema.keys() - _ANNOTATIONS):
         raise GrammarError(f"the JSON schema would allow any JSON, since {min(unknown)!r} is no keyword")
     return schema
+
+
+def standard(node: Any, is_schema: bool = True) -> Any:
+    """A valid schema with OpenAPI's and pydantic's own keywords in standard ones, which both checks read."""
+    if not isinstance(node, dict):
+        return [*map(standard, node)] if isinstance(node, list) else node
+    if not is_schema:
+        return {name: standard(each) for name, each in node.items()}
+    new = {name: each if name in _DATA else standard(each, name not in _NAMED) for name, each in node.items()}
+    if new.get("uniqueItems") is False:  # llguidance refuses it even so
+        del new["uniqueItems"]
+    if version := regex.fullmatch("uuid([1-8])", str(new.get("format"))):
+        pattern = f"^.{{14}}{version[1]}.{{4}}[89abAB]"
+        new |= {"format": "uuid", "allOf": [*new.get("allOf", ()), {"pattern": pattern}]}
+    match new:
+        case {"discriminator": {"propertyName": str(tag)}}:  # a tag with a default is not listed as required
+            new["required"] = [*dict.fromkeys([*new.get("required", ()), tag])]
+    if new.get("nullable") is not True:
+        return new
+    keywords = {"additionalItems", *import_extra("jsonschema").Draft202012Validator.VALIDATORS}
+    inner = {name: new.pop(name) for name in [*new] if name in keywords}
+    return new | {"anyOf": [inner, {"type": "null"}]}
 
 
 def validator(schema: dict[str, Any]) -> Callable[[str], bool]:
@@ -169,13 +193,6 @@ def _resolver(schema: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:
             raise GrammarError(f"the JSON schema does not hold its $ref {node['$ref']!r}") from None
 
     return target
-
-
-def _without_idle_keyword(node: dict[str, Any]) -> dict[str, Any]:
-    """llguidance refuses `uniqueItems` even where it asks for nothing."""
-    if node.get("type") == "array" and node.get("uniqueItems") is False:
-        del node["uniqueItems"]
-    return node
 
 
 def _check_depth(depth: int) -> None:

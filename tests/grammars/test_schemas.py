@@ -97,6 +97,21 @@ class Owner(pydantic.BaseModel):
     pet: Cat | Dog = pydantic.Field(discriminator="kind")
 
 
+class Fish(pydantic.BaseModel):
+    kind: Literal["fish"] = "fish"
+
+
+class Bird(pydantic.BaseModel):
+    kind: Literal["bird"] = "bird"
+    ring: pydantic.UUID4 | None = None
+
+
+class Keeper(pydantic.BaseModel):
+    pet: Fish | Bird = pydantic.Field(discriminator="kind")
+
+
+UUID = '"123e4567-e89b-{}2d3-{}456-426614174000"'
+NULLABLE = {"nullable": True}
 A, B = ({"type": "object", "properties": {name: {"type": "integer"}}} for name in "ab")
 BASE = {"$ref": "#/$defs/a"}
 INHERITED = {"properties": {"x": BASE, "y": {"allOf": [BASE, B]}}, "$defs": {"a": A}}
@@ -122,12 +137,40 @@ INHERITED = {"properties": {"x": BASE, "y": {"allOf": [BASE, B]}}, "$defs": {"a"
         ({"oneOf": [BASE, {"type": "null"}], "$defs": {"a": A}}, "null", '{"b": 1}'),
         ({"type": "array", "items": {"const": 1}, "uniqueItems": False}, "[1, 1]", "[2]"),
         (Owner, '{"pet": {"kind": "dog", "friends": [{"kind": "dog"}]}}', '{"pet": {"kind": "cat", "x": 1}}'),
+        (Keeper, '{"pet": {"kind": "fish"}}', '{"pet": {}}'),
+        (Keeper, f'{{"pet": {{"kind": "bird", "ring": {UUID.format(4, "a")}}}}}', '{"pet": {"ring": null}}'),
+        ({"type": "string", "format": "uuid4"}, UUID.format(4, 8), UUID.format(1, 8)),
+        ({"type": "string", "format": "uuid7"}, UUID.format(7, "B"), UUID.format(7, "c")),
+        ({"const": {"type": "string"} | NULLABLE}, '{"type": "string", "nullable": true}', "null"),
+        ({"type": "string", "nullable": False}, '"a"', "null"),
+        ({"properties": {"enum": {"type": "string"} | NULLABLE}}, '{"enum": null}', '{"enum": 1}'),
+        (BASE | NULLABLE | {"$defs": {"a": A}}, "null", '{"b": 1}'),
     ],
 )
 def test_the_mask_of_a_schema(schema, valid, invalid):
     grammar = Grammar.json_schema(schema)
     assert grammar.fits(valid)
     assert not lets_through(grammar, invalid)
+
+
+@pytest.mark.parametrize(
+    ("inner", "valid", "invalid"),
+    [
+        ({"type": "string", "format": "date"}, '"2024-02-29"', '"2023-02-29"'),
+        ({"type": "integer", "exclusiveMinimum": 0, "maximum": 9}, "1", "0"),
+        ({"type": "integer", "minimum": 0.5, "maximum": 9}, "9", "1.5"),
+        ({"type": "string", "enum": ["a"]}, '"a"', '"b"'),
+        ({"type": "array", "items": {"type": "boolean"} | NULLABLE}, "[true, null]", "[1]"),
+        (B, '{"b": 1}', '{"a": 1}'),
+        ({"$ref": "#/components/a"}, '{"a": null}', '{"b": 1}'),
+        ({"oneOf": [{"$ref": "#/components/a"}, {"type": "string"}]}, '{"a": 1}', "1"),
+    ],
+)
+def test_nullable_adds_null_and_nothing_else(inner, valid, invalid):
+    components = {"a": A | {"properties": {"a": {"type": "integer"} | NULLABLE}}}
+    grammar = Grammar.json_schema({"properties": {"x": inner | NULLABLE}, "components": components})
+    assert all(grammar.fits(f'{{"x": {text}}}') for text in ("null", valid))
+    assert not lets_through(grammar, f'{{"x": {invalid}}}')
 
 
 def test_what_the_mask_lets_through_is_validated_also_from_a_record():
