@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
     ForcedEOSTokenLogitsProcessor,
     GenerationConfig,
@@ -127,6 +127,7 @@ class DecodingLoop:
             not self.has_length_limit,
         )
         _check_padding(request)
+        _check_layers(model, generation_config.use_cache)
         if request.has_default_limit:
             _fit_into_positions(request)
         self.result = self.job(request)
@@ -216,6 +217,23 @@ def _check_padding(request: Request) -> None:
         raise InputError(
             f"input {int(mask[:, -1].int().argmin())} ends in padding, so its continuation would follow pad "
             'tokens: pad on the left, with `tokenizer.padding_side = "left"`'
+        )
+
+
+def _check_layers(model: Any, uses_cache: Any) -> None:
+    """Refuse the changes after which a token's probability would depend on how the search runs the model."""
+    for module in model.modules():
+        if type(module).__module__.startswith("peft.tuners.lily.layer") and not module.disable_adapters:
+            raise UnsupportedError(
+                "a Lily adapter averages its router over all tokens of a pass, so the rows of a beam would "
+                "change each other's probabilities: use another kind of adapter"
+            )
+    stacks = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList) and each]
+    firsts = {vars(module).get("layer_idx") for stack in stacks for module in stack[0].modules()} - {None}
+    if uses_cache and firsts and 0 not in firsts:
+        raise UnsupportedError(
+            f"the first layer has layer_idx={firsts.pop()}, and transformers reads the cache's length from "
+            "layer 0: after deleting layers, set each remaining attention's `layer_idx` to its new place"
         )
 
 

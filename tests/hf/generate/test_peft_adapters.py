@@ -4,6 +4,7 @@ import torch
 from toys import assert_rescores, drawn, padded_batch, tiny_llama, tiny_t5
 
 import sbs_decode
+from sbs_decode.errors import UnsupportedError
 
 PROMPTS = [[3, 4], [5, 6, 7, 8], [9, 3, 4]]
 NAMES = ["default", "__base__", "other"]
@@ -58,6 +59,28 @@ def test_activated_lora_starts_at_each_inputs_own_invocation():
             model, input_ids=torch.tensor([prompt]), k=3, seed=[row], max_new_tokens=4, suppress_tokens=[3]
         )
         assert torch.allclose(samples.log_probs[row], alone.log_probs[0], atol=1e-4)
+
+
+def test_an_adapter_that_mixes_rows_is_refused():
+    config = peft.LilyConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_weights=False)
+    model = peft.get_peft_model(tiny_llama(12), config).eval()
+    inputs = padded_batch(model, PROMPTS) | {"k": 3, "max_new_tokens": 3}
+    with pytest.raises(UnsupportedError, match="Lily"):
+        sbs_decode.sample(model, **inputs)
+    with model.disable_adapter():
+        assert_rescores(model, PROMPTS, sbs_decode.sample(model, **inputs))
+
+
+def test_a_model_without_its_first_layer_is_refused_until_its_layers_are_renumbered():
+    model = tiny_llama(12, num_hidden_layers=3)
+    del model.model.layers[0]
+    inputs = padded_batch(model, PROMPTS) | {"k": 3, "max_new_tokens": 3}
+    with pytest.raises(UnsupportedError, match="layer_idx=1"):
+        sbs_decode.sample(model, **inputs)
+    assert_rescores(model, PROMPTS, sbs_decode.sample(model, **inputs, use_cache=False))
+    for index, layer in enumerate(model.model.layers):
+        layer.self_attn.layer_idx = index
+    assert_rescores(model, PROMPTS, sbs_decode.sample(model, **inputs))
 
 
 def test_an_error_leaves_no_hook_on_a_wrapped_model():
