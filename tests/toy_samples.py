@@ -65,7 +65,7 @@ def means_of(estimate, count):
         stderr=None if estimate.stderr is None else regroup(estimate.stderr),
         bounds=Range(*map(regroup, estimate.bounds)),
         distances=Distances(*map(regroup, estimate.distances)),
-        repeats=1,
+        input_keys=None,
     ).mean()
 
 

@@ -7,17 +7,15 @@ from itertools import chain
 from sbs_decode.cli.errors import note
 from sbs_decode.cli.records import OUTPUT_FIELDS, SCORE_FIELDS, Record
 from sbs_decode.errors import InputError
-from sbs_decode.jobs import journal
 from sbs_decode.jobs.files import aligned, bare, file_name, read_aligned, stream_text, whole_lines
-from sbs_decode.jobs.identity import differences, digest
+from sbs_decode.jobs.identity import digest
 from sbs_decode.jobs.inputs import parse_inputs, parse_references, references_in
 from sbs_decode.jobs.spool import Spool
-from sbs_decode.samples.lines import has_error, line_count, run_of
+from sbs_decode.samples.lines import Run
 
 _ORIGIN = ("model", "model_revision", "inputs_digest", "inputs_count", "settings", "versions")
 _OF_SCORING = ("level", "tokenize", "metrics", "extract", "control_variates", "keep_outputs")
 _MARK = '"format_version":'
-_MOST_LINES = 100_000_000
 _CERTAIN = {"log_prob": 0.0, "gumbel": 0.0, "truncated": False, "tokens": []}
 
 
@@ -56,42 +54,26 @@ class Saved:
     def _read_records(self, args: Namespace, pieces: Iterable[str]) -> None:
         if args.field is not None or args.source is not None:
             raise InputError(f"{self.name} holds the records of `sample`: leave out --field and --source")
-        field, run, count, has_means = None if args.references else args.reference_field, None, 0, False
+        field, run = None if args.references else args.reference_field, Run(self.name)
         found: dict[int, list[str]] = {}
-        for number, text in enumerate(map(bare, pieces), 1):
-            origin = f"line {number} of {self.name}"
-            if not text or _is_mean(record := journal.parse(text.encode(), origin, "settings")):
-                has_means |= bool(text)
-                continue
-            _check(record, origin)
-            line, run, count = record["line"], run or run_of(record), max(count, line_count(record))
-            if run != (own := run_of(record)):
-                raise InputError(f"{origin} is of another run ({differences(run, own)})")
-            if line in found:
-                raise InputError(f"{origin} repeats a record: a file must hold one run")
-            found[line] = []
-            if has_error(record):
-                raise InputError(f"line {line} failed in `sample`: run that command again to finish it")
-            if record["samples"]:
-                ours = {"format_version", "line", "input", *_ORIGIN, *OUTPUT_FIELDS}
-                if "metrics" in record["settings"]:
-                    ours.update(SCORE_FIELDS, record["settings"]["metrics"])
-                carried = {name: value for name, value in record.items() if name not in ours}
-                self._add({name: record[name] for name in ours & record.keys()}, carried)
-                if field is not None:
-                    name = f"input_{field}" if field.partition(".")[0] in ours else field
-                    found[line] = references_in(carried, name, origin)
-                settings = {
-                    name: value for name, value in record["settings"].items() if name not in _OF_SCORING
-                }
-                self.origin = {name: record.get(name) for name in _ORIGIN} | {"settings": settings}
+        for origin, record in run.read(pieces):
+            ours = {"format_version", "line", "input", *_ORIGIN, *OUTPUT_FIELDS}
+            if "metrics" in record["settings"]:
+                ours.update(SCORE_FIELDS, record["settings"]["metrics"])
+            carried = {name: value for name, value in record.items() if name not in ours}
+            self._add({name: record[name] for name in ours & record.keys()}, carried)
+            if field is not None:
+                name = f"input_{field}" if field.partition(".")[0] in ours else field
+                found[record["line"]] = references_in(carried, name, origin)
+            settings = {name: value for name, value in record["settings"].items() if name not in _OF_SCORING}
+            self.origin = {name: record.get(name) for name in _ORIGIN} | {"settings": settings}
         if args.references:
             files = read_aligned(args.references, args.encoding)
             self.references = parse_references(files, args.references, args.reference_field)
         else:
-            self.references = [found.get(line, []) for line in range(1, count + 1)]
-            if len(found) < count and not has_means:
-                note(f"{self.name} holds only {len(found)} of its run's {count} lines: is the run finished?")
+            self.references = [found.get(line, []) for line in range(1, run.count + 1)]
+            if run.shortfall:
+                note(f"{run.shortfall}: is the run finished?")
         if args.references or field is not None:
             self._check_references()
 
@@ -135,26 +117,3 @@ class Saved:
                 )
         if paths:
             self._check_references()
-
-
-def _is_mean(record: Record) -> bool:
-    return "line" not in record and record.get("kind") == "mean"
-
-
-def _check(record: Record, origin: str) -> None:
-    match record:
-        case {
-            "line": int(line),
-            "input": _,
-            "samples": list(outputs),
-            "settings": {"k": int(k)},
-            "versions": dict(),
-        }:
-            has_texts = all(isinstance(each, dict) and isinstance(each.get("text"), str) for each in outputs)
-            if has_texts and len(outputs) <= k and 0 < line <= line_count(record) <= _MOST_LINES:
-                return
-        case {"kind": "sentence"} if "samples" not in record:
-            raise InputError(
-                f"{origin} holds only scores: give it to `compare`, or run `evaluate` with --keep-outputs"
-            )
-    raise InputError(f"{origin} is not a record of `sample`, or is damaged")

@@ -1,7 +1,7 @@
 """What the estimators are given: a sample, values on its rows, their range, and a target distribution."""
 
 import math
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -9,42 +9,14 @@ from torch import Tensor
 
 from sbs_decode.errors import InputError
 
+if TYPE_CHECKING:
+    from sbs_decode.samples import Samples
+
+Sample: TypeAlias = "Samples"  # which builds on the estimators
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 # How far the log of a target's total may stray from 0 by rounding, at full and at half precision.
 _ROUNDING, _HALF_ROUNDING = 1e-3, 0.1
-
-
-class Sample(Protocol):
-    """What the estimators read of a `Samples`."""
-
-    tokens: Tensor
-    log_probs: Tensor
-    token_log_probs: Tensor
-    token_entropies: Tensor
-    lengths: Tensor
-    valid: Tensor
-    truncated: Tensor
-    gumbels: Tensor | None
-    threshold: Tensor | None
-    log_unsampled_mass: Tensor | None
-    log_weights: Tensor | None
-    max_length: Tensor | None
-    vocab_size: Tensor | None
-    inputs_digest: Tensor | None
-    root_keys: Tensor | None
-    reference_tokens: Tensor | None
-    reference_ends: Tensor | None
-    reference_probs: Tensor | None
-    key_ranks: Tensor | None
-    keys_wanted: Tensor | None
-    settings: dict[str, Any]
-
-    @property
-    def draws(self) -> "Sample | None": ...
-
-    @property
-    def log_masses(self) -> Tensor: ...
 
 
 class OutOfReach(Tensor):
@@ -76,6 +48,16 @@ def log_mass_left(sample: Sample) -> Tensor:
 
 def mass_left_by(log_probs: Tensor) -> Tensor:
     return log_probs.logsumexp(1).clamp(max=0).expm1().neg()
+
+
+def input_keys(sample: Sample) -> Tensor:
+    """`[B]`: a key that the repeats of an input share, or 0 for an input that has none."""
+    if sample.input_keys is not None:
+        return sample.input_keys
+    repeats, searches = sample.settings.get("repeats", 1), torch.arange(len(sample.valid))
+    places = (searches // repeats + 1).to(sample.valid.device)
+    # With the digest, they also differ from those of another batch.
+    return (places ^ sample.get("inputs_digest", 0)) * (repeats > 1)
 
 
 def known_bounds(values: Any, sample: Sample) -> Bounds:

@@ -67,12 +67,13 @@ class Difference:
 
 
 def _subtracted(first: Estimate, second: Estimate) -> Estimate:
+    has_repeats = first.input_keys is not None and first.input_keys.any()
     return replace(
         first,
         value=first.value - second.value,
         bounds=Range(first.bounds.low - second.bounds.high, first.bounds.high - second.bounds.low),
         limits=(first.limits[0] - second.limits[1], first.limits[1] - second.limits[0]),
-        repeats=max(first.repeats, second.repeats),
+        input_keys=(first if has_repeats else second).input_keys,
         is_conditional=first.is_conditional or second.is_conditional,
     )
 

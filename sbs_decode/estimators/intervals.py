@@ -27,7 +27,7 @@ _TINY = 1e-300
 # 0 gives Clopper and Pearson's interval, which is wider than it need be. 1/3 gives about the mid-p interval,
 # whose 95% covers only 88% of fair coins at k = 4. With this value the worst binomial case has 93%.
 _PRIOR_HITS = 0.2
-_INTERNAL = ("distances", "repeats", "is_conditional", "limits", "root_keys")
+_INTERNAL = ("distances", "input_keys", "is_conditional", "limits", "root_keys")
 
 
 class Range(NamedTuple):
@@ -115,8 +115,8 @@ class Estimate:
     """A mean keeps those of all its samples."""
     level: float = 0.95
     """The confidence level of `interval`."""
-    repeats: int = 1
-    """How many consecutive samples belong to each input."""
+    input_keys: Tensor | None = None
+    """`[B]`: equal for the repeats of an input, and 0 if it has none."""
     is_conditional: bool = False
     """Whether it rests on an estimated total, and so has a bias that does not shrink in a mean."""
     limits: tuple[float, float] = (-math.inf, math.inf)
@@ -156,7 +156,7 @@ class Estimate:
         """The mean over the B samples, whose noise must be independent. The inputs count as fixed."""
         count, distances = len(self.value), self.distances
         if self.value.isnan().any():
-            index = int(self.value.isnan().nonzero()[0, 0]) // self.repeats
+            index = int(self._inputs()[self.value.isnan().nonzero()[0, 0]])
             raise InputError(
                 f"input {index} has no estimate to average, since none of its draws passed: "
                 "raise `max_draws`, or leave it out with `samples.select(samples.valid.any(1))`"
@@ -165,9 +165,10 @@ class Estimate:
         if stderr is None and distances is not None and count > 1:
             # Only the spread between an input's systematic samples shows their noise. Without repeats, the
             # spread between inputs is an upper bound.
-            groups = self.value.detach().unflatten(0, (-1, self.repeats if self.repeats > 1 else count))
-            deviations = (groups - groups.mean(1, keepdim=True)).flatten(0, 1)
-            squares = deviations.square() * count / (count - len(groups))
+            inputs = self._inputs()
+            inputs *= inputs.bincount().min() > 1
+            deviations = self.value.detach() - _means(self.value.detach(), inputs)[inputs]
+            squares = deviations.square() * count / (count - len(inputs.unique()))
             stderr = squares.sum(0).sqrt() / count
             distances = distances._replace(variance=squares[..., None].expand_as(distances.value))
         return replace(
@@ -178,7 +179,7 @@ class Estimate:
             truncated_mass=self.truncated_mass.mean(0),
             bounds=Range(*(end.mean(0) for end in self.bounds)),
             distances=distances,
-            repeats=1,
+            input_keys=None,
         )
 
     def bootstrap(self, seed: int = 0) -> Range:
@@ -188,7 +189,7 @@ class Estimate:
         if self.covered_mass.ndim == 0:
             raise InputError("the bootstrap resamples the inputs: call it on the estimate, not on its mean")
         self.mean()  # refuses an input with no estimate
-        by_input = self.value.detach().unflatten(0, (-1, self.repeats)).mean(1)  # repeats are not new inputs
+        by_input = _means(self.value.detach(), self._inputs())  # repeats are not new inputs
         return bootstrap_interval(by_input, self.level, seed, self.limits)
 
     def __sub__(self, other: Estimate) -> Difference:
@@ -212,11 +213,25 @@ class Estimate:
             truncated_mass=torch.cat([part.truncated_mass for part in parts]),
             bounds=Range(*map(torch.cat, zip(*(part.bounds for part in parts), strict=True))),
             distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_distances else None,
-            repeats=math.gcd(*(part.repeats for part in parts)),
+            input_keys=torch.cat([part._input_keys() for part in parts]),
             is_conditional=any(part.is_conditional for part in parts),
             limits=(min(part.limits[0] for part in parts), max(part.limits[1] for part in parts)),
             root_keys=torch.cat(keys) if keys else None,
         )
+
+    def _input_keys(self) -> Tensor:
+        return self.value.new_zeros(len(self.value)).long() if self.input_keys is None else self.input_keys
+
+    def _inputs(self) -> Tensor:
+        """`[B]`: the number of each sample's input."""
+        numbers: dict[object, int] = {}
+        inputs = [numbers.setdefault(key or object(), len(numbers)) for key in self._input_keys().tolist()]
+        return torch.tensor(inputs, device=self.value.device)
+
+
+def _means(values: Tensor, groups: Tensor) -> Tensor:
+    totals = values.new_zeros(len(sizes := groups.bincount()), *values.shape[1:]).index_add(0, groups, values)
+    return totals / sizes.view(-1, *[1] * (values.ndim - 1))
 
 
 def _short(value: object) -> str:

@@ -16,6 +16,7 @@ from sbs_decode.estimators.arguments import (
     as_target,
     as_values,
     holds_whole_support,
+    input_keys,
     known_bounds,
     log_mass_left,
     mass_left_by,
@@ -84,7 +85,7 @@ class Weighting:
             bounds=Range(*map(shaped, bounds)),
             distances=distances,
             level=level,
-            repeats=self.sample.settings.get("repeats", 1),
+            input_keys=input_keys(self.sample),
             limits=(float(limits.low.min()), float(limits.high.max())),
             root_keys=self.sample.root_keys,
         )

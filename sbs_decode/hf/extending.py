@@ -1,6 +1,7 @@
 """`extend`: continue a sample without repeating a sequence."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,9 +53,10 @@ def extend(
     def search(request: Request, digests: list[int]) -> Samples:
         check_input_count(samples, len(digests))
         noise_keys = samples["root_keys"].reshape(-1, repeats)
-        return selected_search(
+        found = selected_search(
             request, noise_keys, widths_after(samples, counts), selection, restriction, draws
         )
+        return replace(found, input_keys=samples.to(found.valid.device).input_keys)
 
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
     arguments = recorded_arguments(model, samples, inputs, generate_kwargs)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sbs_decode.errors import InputError, InputTypeError
+from sbs_decode.estimators.arguments import input_keys
 from sbs_decode.samples.fields import BATCHED, field_names, joined, mapped
 from sbs_decode.search.checks import as_python
 from sbs_decode.search.devices import float64_device
@@ -25,6 +26,8 @@ def select(samples: Samples, inputs: Any, repeats: int = 1) -> Samples:
     """The chosen searches must come in whole groups of `repeats`."""
     index = _as_index(inputs, len(samples.valid))
     fields = mapped(samples, lambda field: field[index], *BATCHED)
+    if samples.settings.get("repeats", 1) != repeats:
+        fields["input_keys"] = input_keys(samples)[index]
     settings = dict(samples.settings)
     for name in ("seed", "grammar"):
         if isinstance(settings.get(name), list):
@@ -49,7 +52,10 @@ def cat(cls: type[Samples], parts: Sequence[Samples]) -> Samples:
     width, pad_token_id = max(part.prompts.shape[1] for part in parts), settings.get("pad_token_id") or 0
     prompts = [F.pad(part.prompts, (width - part.prompts.shape[1], 0), value=pad_token_id) for part in parts]
     draws = parts[0].draws and cat(cls, [part["draws"] for part in parts])
-    return cls.from_rows(prompts=torch.cat(prompts), settings=settings, draws=draws, **joined(parts))
+    fields, keys = joined(parts), torch.cat([*map(input_keys, parts)])
+    if settings.get("repeats", 1) == 1 and keys.any():
+        fields["input_keys"] = keys
+    return cls.from_rows(prompts=torch.cat(prompts), settings=settings, draws=draws, **fields)
 
 
 def move(samples: Samples, device: torch.device | str) -> Samples:
@@ -128,7 +134,7 @@ def _check_alike(first: Samples, part: Samples, number: int) -> None:
             )
     # Without a trail, `extend` searches again.
     for name in (*field_names(first, *BATCHED), "draws"):
-        if name != "trail" and (name in first) != (name in part):
+        if name not in ("trail", "input_keys") and (name in first) != (name in part):
             raise refuse(f"only one of them has `{name}`")
     if first.sequences.device != part.sequences.device:
         raise refuse(

@@ -68,6 +68,10 @@ class Origin:
     """`[B]`: the number of tokens in the vocabulary."""
     root_keys: Tensor | None = _per("input")
     """`[B]`: the key that fixes each search's noise, wherever its input stands in a batch."""
+    line_numbers: Tensor | None = _per("input")
+    """`[B]`, if it was loaded from JSON Lines: the line of each input, counted from 1."""
+    input_keys: Tensor | None = _per("input")
+    """`[B]`, once `select` or `cat` has parted an input's `repeats`: a key that they share."""
 
 
 @dataclass(repr=False, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,7 @@ Record = dict[str, Any]
 _ROW_FIELDS = ("text", "log_prob", "log_mass", "weight", "truncated", "gumbel", "tokens")
 _DRAW_FIELDS = ("key_rank", "log_prob", "truncated", "gumbel", "tokens")
 _OF_THE_SEARCH = ("threshold", "log_unsampled_mass")
+_MOST_LINES = 100_000_000
 _FILLER = {
     "text": "",
     "log_prob": -math.inf,
@@ -74,25 +75,52 @@ def from_records(cls: type[Samples], records: Sequence[Record], name: str) -> Sa
         raise InputError(f"the record of line {records[0]['line']} in {name} is damaged") from error
 
 
+class Run:
+    """The records of one run of `sample`, for `score` and for `Samples.load`."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.count, self.has_means = name, 0, False
+        self.lines: set[int] = set()
+
+    def read(self, texts: Iterable[str]) -> Iterator[tuple[str, Record]]:
+        """Each record that has outputs, and its place in the file. A blank input has none."""
+        first = None
+        for number, text in enumerate(texts, 1):
+            origin, text = f"line {number} of {self.name}", text.lstrip("\ufeff").rstrip()
+            if not text or (record := _parsed(text, origin)) is None:
+                self.has_means |= bool(text)
+                continue
+            line, first, own = record["line"], first or run_of(record), run_of(record)
+            if name := next((name for name in first | own if first.get(name) != own.get(name)), None):
+                change = f"{name} was {first.get(name)!r} and is now {own.get(name)!r}"
+                raise InputError(f"{origin} is of another run ({change})")
+            if line in self.lines:
+                raise InputError(f"{origin} repeats a record: a file must hold one run")
+            if has_error(record):
+                raise InputError(f"line {line} failed in `sample`: run that command again to finish it")
+            self.lines.add(line)
+            self.count = max(self.count, _line_count(record))
+            if record["samples"]:
+                yield origin, record
+
+    @property
+    def shortfall(self) -> str | None:
+        """A record of means ends a run of `evaluate`, in which blank lines have no record."""
+        if self.has_means or len(self.lines) == self.count:
+            return None
+        return f"{self.name} holds only {len(self.lines)} of its run's {self.count} lines"
+
+
 def load(cls: type[Samples], path: str | os.PathLike[str]) -> Samples:
+    run = Run(str(path))
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            records = [json.loads(line.lstrip("\ufeff")) for line in file if line.strip()]
-        inputs = sorted((each for each in records if "line" in each), key=lambda each: each["line"])
-        lines, drawn = [each["line"] for each in inputs], [each for each in inputs if each["samples"]]
-        [(version, _)] = {
-            (each["format_version"], json.dumps(run_of(each), sort_keys=True)) for each in inputs
-        }
-    except DAMAGE:
-        raise InputError(f"{path} is damaged, or is not the JSON Lines of one run of `sample`") from None
-    if failed := next(filter(has_error, inputs), None):
-        raise InputError(f"line {failed['line']} failed in {path}: run the command again to finish it")
-    if version != 1:
-        raise InputError(f"{path} has format version {version!r}, and this release reads 1")
-    # A last record of means shows a finished run of `evaluate`, in which blank lines have no record.
-    if len(inputs) == len(records) and lines != [*range(1, line_count(inputs[-1]) + 1)]:
-        raise InputError(f"{path} does not hold each of its lines once: finish the run that writes it")
-    return from_records(cls, drawn, str(path))
+        with open(path, encoding="utf-8") as file:
+            records = sorted((record for _, record in run.read(file)), key=lambda each: each["line"])
+    except UnicodeError:
+        raise InputError(f"{path} is damaged, or is not UTF-8 text") from None
+    if run.shortfall or not records:
+        raise InputError(f"{run.shortfall or f'{path} holds no outputs'}: finish the run that writes it")
+    return from_records(cls, records, run.name)
 
 
 def has_error(record: Record) -> bool:
@@ -105,9 +133,31 @@ def run_of(record: Record) -> Record:
     return {name: record.get(name) for name in ("model_revision", "inputs_digest")} | record["settings"]
 
 
-def line_count(last: Record) -> int:
+def _line_count(last: Record) -> int:
     """How many lines a run had, as far as its last record tells."""
     return count if isinstance(count := last.get("inputs_count"), int) else last["line"]
+
+
+def _parsed(text: str, origin: str) -> Record | None:
+    """A checked record of outputs, or None for one of means."""
+    try:
+        record = json.loads(text)
+    except (RecursionError, ValueError):
+        record = None
+    match record:
+        case {"format_version": version} if version != 1:
+            raise InputError(f"{origin} has format version {version!r}, and this release reads 1")
+        case {"kind": "mean"} if "line" not in record:
+            return None
+        case {"kind": "sentence"} if "samples" not in record:
+            raise InputError(
+                f"{origin} holds only scores: give it to `compare`, or run `evaluate` with --keep-outputs"
+            )
+        case {"line": int(line), "input": _, "samples": [*rows], "settings": {"k": int(k)}, "versions": {}}:
+            has_texts = all(isinstance(each, dict) and isinstance(each.get("text"), str) for each in rows)
+            if has_texts and len(rows) <= k and 0 < line <= _line_count(record) <= _MOST_LINES:
+                return record
+    raise InputError(f"{origin} is damaged, or is not a record of `sample`")
 
 
 def _from_records(cls: type[Samples], records: Sequence[Record]) -> Samples:
@@ -131,6 +181,7 @@ def _from_records(cls: type[Samples], records: Sequence[Record]) -> Samples:
         )
         for name in _OF_THE_SEARCH
     }
+    fields["line_numbers"] = torch.tensor([each["line"] for each in records])
     if has_draws:
         fields["root_keys"] = torch.tensor([int(each["root_key"]) for each in records])
     if "max_new_tokens" in settings:

@@ -147,8 +147,8 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
         """Some of the B samples, given by an index, a list of indices, a slice or a mask `[B]`.
 
         The result gives the same estimates for each input. `extend` and `rescore` take it with the inputs
-        that it now holds, in its order and with any padding. Each of an input's `repeats` counts as an input
-        of its own from then on, so pass that input once for each.
+        that it now holds, in its order and with any padding, so pass an input once for each of its `repeats`.
+        Those still count as one input in a bootstrap.
         """
         return batching.select(self, inputs)
 
@@ -158,8 +158,8 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
 
         The parts may differ in seed, `repeats`, grammar, budget, length limit and, under stochastic beam
         search, in k. Any other difference in their settings is an error. `settings["seed"]` is None if no
-        one value describes all parts. If they differ in `repeats`, each repeat counts as an input, as after
-        `select`.
+        one value describes all parts. If they differ in `repeats`, each repeat needs its input again, as
+        after `select`.
 
         Inputs with different length limits cannot be extended or rescored in one call, so `select` them by
         `max_length` first.
@@ -195,8 +195,8 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
         The result can be extended and rescored like the sample that was saved.
 
         It also reads the JSON Lines of `sbs-decode sample`, with one input for each line that is not blank.
-        That result gives estimates, and its `texts()` need no tokenizer. It has no prompts and nothing per
-        step but the tokens, so it cannot be extended or rescored.
+        That result has `line_numbers`, gives estimates, and its `texts()` need no tokenizer. It has no
+        prompts and nothing per step but the tokens, so it cannot be extended or rescored.
         """
         with open(path, "rb") as file:
             start = file.read(8)

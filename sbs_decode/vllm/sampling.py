@@ -114,6 +114,7 @@ class _Call:
             draws = replace(
                 draws,
                 root_keys=keys[searches],
+                input_keys=earlier.select(searches).input_keys if earlier else None,
                 inputs_digest=self.origins[inputs],
                 max_length=torch.full_like(inputs, settings["max_new_tokens"]),
                 vocab_size=torch.full_like(inputs, self.engine.vocab_size),

@@ -283,6 +283,16 @@ def test_a_file_scores_the_same_however_it_was_saved_and_only_if_it_is_one_run(s
     ]:
         Path("saved").write_text("\n".join(changed))
         assert message in sh("score saved references.txt", fails=True)
+        with pytest.raises(InputError):
+            Samples.load("saved")
+
+
+def test_python_and_the_command_skip_the_same_lines(sh):
+    sh(f"sample t5 -f lines.txt {DRAW} -o drawn")
+    Path("joined").write_text("\n\ufeff\n \n\ufeff".join(Path("drawn").read_text().splitlines()), "utf-8")
+    samples, (*scored, _) = Samples.load("joined"), sh("score joined --metric entropy")
+    assert samples.line_numbers.tolist() == [each["line"] for each in scored] == [1, 2, 4, 5, 6, 7]
+    assert samples.entropy().value.tolist() == pytest.approx([each["entropy"]["value"] for each in scored])
 
 
 @pytest.mark.parametrize(
@@ -322,6 +332,7 @@ def test_a_loaded_sample_can_be_selected_and_saved(sh):
     samples.select([2, 0]).save("two")
     again = Samples.load("two")
     assert again.texts() == [samples.texts()[2], samples.texts()[0]]
+    assert (samples.line_numbers.tolist(), again.line_numbers.tolist()) == ([1, 2, 4, 5, 6, 7], [4, 1])
     assert torch.equal(again.counts(), samples.counts()[[2, 0]])
     assert samples.head(2).texts() == [row[:2] for row in samples.texts()]
     Path("part").write_text("".join(Path("drawn").read_text().splitlines(True)[:2]))

@@ -46,7 +46,7 @@ def test_it_covers_the_mean_over_inputs_that_differ_and_are_sampled():
     pool = [has_a_two(toy_samples(logits, 3, 2, 1000, each, seed)) for seed, each in enumerate(temperatures)]
     joined = type(pool[0]).cat(pool)
     chosen = joined.value[rng.integers(4000, size=(30, 200))]
-    ends = replace(joined, value=chosen, repeats=1).bootstrap()
+    ends = replace(joined, value=chosen, input_keys=None).bootstrap()
     assert 0.91 <= coverage(ends, truth) <= 0.99
 
 
@@ -72,7 +72,7 @@ def test_one_input_and_equal_values():
 
 def test_repeats_are_not_inputs_and_a_mean_has_none():
     samples = toy_samples(random_logits(4), 5, 3, 12)
-    estimate = replace(samples.estimate(samples.lengths.clone()), repeats=3)
+    estimate = replace(samples.estimate(samples.lengths.clone()), input_keys=torch.arange(12) // 3 + 1)
     assert estimate.bootstrap() == bootstrap_interval(estimate.value.view(4, 3).mean(1), 0.95)
     with pytest.raises(InputError, match="not on its mean"):
         estimate.mean().bootstrap()

@@ -60,7 +60,7 @@ def mean_differences(tables, scores, k, count, seeds, groups=150):
         fields = {name: getattr(estimate, name).view(count, groups) for name in ("value", "stderr")}
         bounds = Range(*(end.view(count, groups) for end in estimate.bounds))
         distances = Distances(*(field.view(count, groups, 2) for field in estimate.distances))
-        sides.append(replace(estimate, **fields, bounds=bounds, distances=distances, repeats=1))
+        sides.append(replace(estimate, **fields, bounds=bounds, distances=distances, input_keys=None))
     first, second = (table.softmax(0) @ scores for table in tables)
     return (sides[0] - sides[1]).mean(), first - second
 
@@ -94,7 +94,7 @@ def test_shared_noise_narrows_the_interval_of_systems_that_are_alike():
 
 
 def test_the_bootstrap_does_not_count_repeats_as_inputs():
-    first, second = (replace(each, repeats=3) for each in estimates(3, 12))
+    first, second = (replace(each, input_keys=torch.arange(12) // 3 + 1) for each in estimates(3, 12))
     by_input = (first - second).value.view(4, 3).mean(1)
     assert (first - second).bootstrap() == bootstrap_interval(by_input, 0.95, limits=(-1, 1))
 

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sample_kinds import (
+    EXTENDABLE,
     KINDS,
     PROMPTS,
     assert_identical,
@@ -18,6 +19,7 @@ from toys import drawn, markov_model, random_logits
 
 from sbs_decode import Samples, extend, rescore, stochastic_beam_search
 from sbs_decode.errors import ChangedModelError, InputError, InputTypeError
+from sbs_decode.estimators.bootstrap import bootstrap_interval
 
 PLAIN = KINDS["plain"]
 
@@ -94,6 +96,27 @@ def test_the_settings_follow_the_inputs():
     assert seed_and_repeats(Samples.cat([PLAIN.draw(seed=1), PLAIN.draw(seed=1)])) == (1, 1)
     assert seed_and_repeats(Samples.cat([PLAIN.draw(seed=1), PLAIN.draw(seed=2)])) == (None, 1)
     assert seed_and_repeats(samples) == ([5, 6], 2)
+
+
+@pytest.mark.parametrize("name", ["plain", "accepted", "systematic_beam"])
+@pytest.mark.parametrize("searches", [[*range(12)], [9, 0, 4, 10, 1, 5, 3, 8, 6, 2]])
+def test_the_repeats_of_an_input_stay_one_input(name, searches, tmp_path):
+    kind, inputs = KINDS[name], [search // 3 for search in searches]
+    chosen = kind.draw(repeats=3).select(searches)
+    chosen.save(tmp_path / "chosen")
+    forms = [chosen, Samples.load(tmp_path / "chosen"), Samples.cat(map(chosen.select, range(len(inputs))))]
+    if name in EXTENDABLE:
+        forms.append(extend(kind.model, chosen, **kind.inputs([PROMPTS[each] for each in inputs]), n=1))
+    for samples in forms:
+        estimate = samples.estimate(samples.log_probs)
+        means = [estimate.value[torch.tensor(inputs) == each].mean() for each in dict.fromkeys(inputs)]
+        torch.testing.assert_close(estimate.bootstrap(), bootstrap_interval(torch.stack(means), 0.95))
+
+
+def test_a_selection_of_systematic_samples_keeps_the_error_of_their_mean():
+    samples = KINDS["systematic_beam"].draw(repeats=3)
+    both = samples, samples.select(torch.arange(12).view(4, 3).T.flatten())
+    torch.testing.assert_close(*(each.estimate(each.lengths).mean().stderr for each in both))
 
 
 @every_kind

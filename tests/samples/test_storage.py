@@ -115,7 +115,7 @@ def test_foreign_files_are_named(saved, path):
         path.write_bytes(content)
         with pytest.raises(InputError, match=r"is damaged, or was not written by `Samples\.save`"):
             Samples.load(path)
-    with pytest.raises(InputError, match="not the JSON Lines of one run of `sample`"):
+    with pytest.raises(InputError, match="holds only scores"):
         Samples.load(FORMAT_1 / "evaluate.jsonl")
     with pytest.raises(FileNotFoundError, match="missing"):
         Samples.load(path.with_name("missing"))
