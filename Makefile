@@ -7,7 +7,7 @@ PYTEST = $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 UNPINNED = tokenizers|huggingface.hub
 OLDEST_TORCH = -e 's/^torch==.*/torch==2.11.0/' -e 's/^triton==.*/triton==3.6.0/'
 
-.PHONY: demo test test-quick test-oldest test-newest test-cuda-build cuda-build test-vllm sweep lint docs gpu-report
+.PHONY: demo test test-quick test-quantized test-oldest test-newest test-cuda-build cuda-build test-vllm sweep lint docs gpu-report
 
 demo: $(VENV)/installed
 	$(BIN)/sbs-decode sample google-t5/t5-small --file examples/sentences.en \
@@ -18,6 +18,12 @@ test: $(VENV)/installed-dev
 
 test-quick: $(VENV)/installed-dev
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not download"
+
+# Apart from the other packages, since transformers imports torchao wherever it can, which is slow and noisy.
+test-quantized: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) --no-deps --upgrade --target $(VENV)/quantizers \
+		bitsandbytes torchao
+	PYTHONPATH=$(VENV)/quantizers $(BIN)/pytest tests/hf/test_quantized.py
 
 test-oldest:
 	mkdir -p .venv-oldest
