@@ -64,9 +64,8 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The PATH lets mkdocstrings find ruff, with which it formats signatures.
 docs: $(VENV)/installed-dev
-	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

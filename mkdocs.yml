@@ -19,11 +19,12 @@ nav:
       - Translate and rerank: how-to/translate.md
       - Evaluate a model: how-to/evaluate.md
       - Benchmark a language model: how-to/benchmark.md
-      - Add a neural metric: how-to/neural-metric.md
       - Get structured output: how-to/structured-output.md
+      - Make synthetic data: how-to/synthetic-data.md
+      - Get n-best lists from Whisper: how-to/whisper.md
       - Recommend from a catalogue: how-to/catalogue.md
       - Sample from vLLM: how-to/vllm.md
-      - Train with reinforcement learning: how-to/rl.md
+      - Train for a reward: how-to/rl.md
   - Explanations:
       - How it works: how-it-works.md
       - The distribution: distribution.md
@@ -46,15 +47,11 @@ nav:
       - Speed and memory: performance.md
       - results/diversity.md
       - results/estimation.md
-      - Intervals and error: results/estimators.md
-      - results/beams.md
-      - Control variates: results/variates.md
-      - Scoring and comparing: results/scoring.md
-      - Translation quality: results/translations.md
-      - results/grpo.md
-      - results/distinct.md
-      - results/vllm.md
-      - Sampling designs: results/designs.md
+      - results/error.md
+      - results/intervals.md
+      - results/uses.md
+      - results/constraints.md
+      - results/costs.md
       - results/architectures.md
 not_in_nav: /custom_generate/README.md
 
@@ -71,23 +68,4 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_if_no_docstring: true
-            show_attribute_values: false
-            show_labels: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
-            docstring_section_style: list
-            filters: ["!^_"]
+plugins: [search]

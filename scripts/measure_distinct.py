@@ -1,4 +1,4 @@
-"""The figures of docs/results/distinct.md: `choices` or `schema`."""
+"""The figures of docs/results/constraints.md: `choices` or `schema`."""
 
 import argparse
 import itertools

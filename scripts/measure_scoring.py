@@ -1,4 +1,4 @@
-"""The figures of docs/results/scoring.md: the gain from shared noise, and the memory that `score` takes."""
+"""Measure the gain from shared noise, and the memory that `score` takes."""
 
 import argparse
 import copy

@@ -4,7 +4,6 @@ import posixpath
 import re
 from pathlib import Path
 
-import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
@@ -13,9 +12,6 @@ OUTSIDE_DOCS = [
     *("configs/*.yaml", "custom_generate/README.md", "examples/*.*"),
 ]
 LOCAL_LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#\s]+")
-
-# Otherwise the API page would show the marginals of a design as methods.
-griffe.stdlib_decorators["torch.distributions.utils.lazy_property"] = {"cached", "property"}
 
 
 def site_path(path: Path) -> str:
