@@ -37,6 +37,12 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_code_blocks_fit_the_sites_80_columns(page):
+    blocks = re.findall(r"^```.*?^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    assert [line for block in blocks for line in block.splitlines() if len(line) > 80] == []
+
+
 def test_the_api_page_follows_the_code():
     page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert page == runpy.run_path(ROOT / "scripts/write_api.py")["page"](), "run scripts/write_api.py"
