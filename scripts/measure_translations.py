@@ -41,7 +41,7 @@ def from_ordinary(model: TextModel, batch: Sequence[Prompt], k: int) -> list[str
     chosen = []
     for start in range(0, len(texts), k):
         counts = Counter(text for [text] in texts[start : start + k])
-        utilities = pairwise_chrf([*counts], [*counts]) @ torch.tensor([*counts.values()]).double()
+        utilities = pairwise_chrf([*counts]) @ torch.tensor([*counts.values()]).double()
         chosen.append([*counts][utilities.argmax()])
     return chosen
 

@@ -5,32 +5,26 @@ by chance would have had a weight of about e^κ, which is therefore what one dra
 """
 
 import math
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.arguments import (
-    Bounds,
-    Sample,
-    as_values,
-    holds_whole_support,
-    input_keys,
-    known_bounds,
-    log_mass_left,
-)
+from sbs_decode.estimators.arguments import Sample, holds_whole_support, log_mass_left
 from sbs_decode.estimators.intervals import Distances, Estimate, Range, certain_bounds
-from sbs_decode.estimators.weights import Method, Weighting
+from sbs_decode.estimators.weights import Method, Uncertainty, Weighting, weighted_sum
 
 _MANY = 1e6  # trials, at which a binomial limit is the Poisson one
 
 
-class ConditionalWeighting:
-    """Weights that sum to 1 over the draws that are `accepted` `[B, k]`."""
+class ConditionalWeighting(Weighting):
+    """Weights that sum to 1 over the draws that are `accepted` `[B, k]`. With none, an estimate is NaN."""
+
+    is_conditional = True
 
     def __init__(self, draws: Sample, accepted: Tensor, method: Method | None) -> None:
-        self.sample, self.accepted, self._log_left = draws, accepted, log_mass_left(draws)
+        self._log_left = log_mass_left(draws)
         # Without a threshold nothing limits what a draw is worth, so the interval is that of the bounds.
         self._threshold = (
             torch.full_like(self._log_left, math.inf) if draws.threshold is None else draws.threshold
@@ -41,10 +35,8 @@ class ConditionalWeighting:
                 'method="unordered_set" needs the valid mass that was not drawn, which a conditional search '
                 "does not know: leave the method out"
             )
-        self.unconditional = Weighting(
-            draws, "importance" if self.is_constrained or method == "normalized" else method
-        )
-        log_weights = self.unconditional.log_weights.masked_fill(~accepted, -math.inf)
+        super().__init__(draws, "importance" if self.is_constrained or method == "normalized" else method)
+        self.counted, log_weights = accepted, self.log_weights.masked_fill(~accepted, -math.inf)
         self._log_probs = draws.log_probs.masked_fill(~accepted, -math.inf)
         self._log_total = log_weights.logsumexp(1, keepdim=True)
         # In units of the total, which may itself be too small to square.
@@ -55,23 +47,15 @@ class ConditionalWeighting:
         self._noise = self._weights * surpluses  # w²(1 - q), which times f² is a row's term in the variance
         self._exclusion_prob = (surpluses.square().sum(1) / self._noise.sum(1)).nan_to_num(0).clamp(min=1e-6)
 
-    def estimate(self, values: Any, bounds: Bounds | None = None, level: float = 0.95) -> Estimate:
-        """The value is NaN for an input with no valid draw."""
-        values = as_values(values, self.accepted, bounds := bounds or known_bounds(values, self.sample))
-        return self.estimate_within(values, Range(*values.new_tensor(bounds).view(2, 1, 1)), level)
-
-    def estimate_within(self, values: Tensor, limits: Range, level: float) -> Estimate:
-        columns = values.reshape(*self.accepted.shape, -1)
-        value = torch.einsum("bk,bkd->bd", self._weights, columns)
-        columns, centre, is_empty = columns.detach(), value.detach(), self._log_total.isneginf()
+    def _uncertainty(self, values: Tensor, limits: Range) -> Uncertainty:
+        centre, is_empty = weighted_sum(self._weights, values), self._log_total.isneginf()
         is_whole = holds_whole_support(self.sample)
-        shows_no_spread = is_empty | ((self.accepted.sum(1) == 1) & ~is_whole)[:, None]
-        variance = torch.einsum("bk,bkd->bd", self._noise, (columns - centre[:, None]).square())
+        shows_no_spread = is_empty | ((self.counted.sum(1) == 1) & ~is_whole)[:, None]
+        variance = weighted_sum(self._noise, (values - centre[:, None]).square())
 
         # At most all of the unsampled mass is valid.
         shares = torch.cat([self._log_probs, self._log_left[:, None]], 1).softmax(1).nan_to_num(0)
-        covered_sum = torch.einsum("bk,bkd->bd", shares[:, :-1], columns)
-        certain = certain_bounds(covered_sum, shares[:, -1], is_whole, limits)
+        certain = certain_bounds(weighted_sum(shares[:, :-1], values), shares[:, -1], is_whole, limits)
         certain = Range(*(limit.where(is_empty, own) for limit, own in zip(limits, certain, strict=True)))
         gaps = torch.stack([centre - certain.low, certain.high - centre], -1).nan_to_num(posinf=0)
         gaps = gaps.clamp(min=0).masked_fill(shows_no_spread[..., None], 0)
@@ -81,28 +65,13 @@ class ConditionalWeighting:
         draws = open_share * self._log_worth.neg().exp().clamp(1e-12, 1e12)[..., None]
         exclusion_prob = open_share * self._exclusion_prob[:, None, None]
         distances = Distances(gaps, variance[..., None].expand_as(gaps), draws, exclusion_prob)
-
-        def shaped(tensor: Tensor) -> Tensor:
-            return tensor.reshape(len(values), *values.shape[2:], *tensor.shape[2:])
-
-        return Estimate(
-            value=shaped(value.masked_fill(is_empty, math.nan)),
-            stderr=shaped(variance.sqrt().masked_fill(shows_no_spread, math.inf)),
-            covered_mass=shares[:, :-1].sum(1),
-            truncated_mass=self.unconditional.truncated_mass(self._weights),
-            bounds=Range(*map(shaped, certain)),
-            distances=Distances(*map(shaped, distances)),
-            level=level,
-            input_keys=input_keys(self.sample),
-            is_conditional=True,
-            limits=(float(limits.low.min()), float(limits.high.max())),
-            root_keys=self.sample.root_keys,
-        )
+        stderr = variance.sqrt().masked_fill(shows_no_spread, math.inf)
+        return stderr, shares[:, :-1].sum(1), certain, distances
 
     def acceptance(self) -> Estimate:
         """The probability of being valid, without bias."""
         if not self.is_constrained:
-            return self.unconditional.estimate(self.accepted)
+            return Weighting(self.sample).estimate(self.counted)
         value, covered = self._log_total[:, 0].exp(), self._log_probs.logsumexp(1).exp()
         certain = Range(covered, (covered + self._log_left.exp()).clamp(max=1))
         stderr = value * self._noise.sum(1).sqrt()
@@ -111,15 +80,13 @@ class ConditionalWeighting:
         draws = (gaps / self._threshold.exp()).nan_to_num(1).clamp(1e-12, 1e12)
         draws[:, 0] = _MANY
         exclusion_prob = torch.stack([self._exclusion_prob, torch.full_like(value, 1 / _MANY)], -1)
-        return Estimate(
+        given_valid = self.estimate(self.counted)
+        return replace(
+            given_valid,
             value=value,
             stderr=stderr,
             covered_mass=covered,
-            truncated_mass=value * self.unconditional.truncated_mass(self._weights),
+            truncated_mass=value * given_valid.truncated_mass,
             bounds=certain,
             distances=Distances(gaps, stderr.square()[:, None].expand_as(gaps), draws, exclusion_prob),
-            input_keys=input_keys(self.sample),
-            is_conditional=True,
-            limits=(0, 1),
-            root_keys=self.sample.root_keys,
         )

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sbs_decode.errors import InputError
-from sbs_decode.estimators.arguments import Bounds, Sample, as_values
+from sbs_decode.estimators.arguments import Sample, as_values
 from sbs_decode.estimators.intervals import Estimate
 from sbs_decode.estimators.keyed import check_is_plain
-from sbs_decode.estimators.weights import Method, Weighting, refuse_own_weights
+from sbs_decode.estimators.weights import Weighting, refuse_own_weights
 from sbs_decode.text.references import EOS_END
 
 
@@ -25,30 +25,19 @@ def free_controls(sample: Sample) -> Tensor:
         raise InputError("`free_controls` needs each step's entropy, and this sample has none")
     controls = [-(sample.token_log_probs + sample.token_entropies).sum(-1)]
     if sample.reference_probs is not None:
-        assert sample.reference_tokens is not None
-        assert sample.reference_ends is not None
         inputs = torch.arange(len(sample.valid), device=sample.valid.device)
-        place = (sample.reference_ends == EOS_END).int().argmax(1)
+        place = (sample["reference_ends"] == EOS_END).int().argmax(1)
         is_real = torch.arange(sample.tokens.shape[2], device=inputs.device) < sample.lengths[..., None]
-        is_eos = is_real & (sample.tokens == sample.reference_tokens[inputs, place, None, None])
+        is_eos = is_real & (sample.tokens == sample["reference_tokens"][inputs, place, None, None])
         controls.append(is_eos.sum(-1) - sample.reference_probs[inputs, :, place].double().sum(-1))
     return torch.stack(controls, -1)
 
 
-def controlled_estimate(
-    sample: Sample,
-    values: Any,
-    controls: Any,
-    means: Any,
-    coefficients: Any,
-    method: Method | None,
-    bounds: Bounds | None,
-    level: float,
+def with_controls(
+    plain: Estimate, weighting: Weighting, values: Any, controls: Any, means: Any, coefficients: Any
 ) -> Estimate:
-    """Nothing bounds a control on the sequences not drawn, so the interval is that of the plain estimate."""
-    check_is_plain(sample, "`controls`")
-    weighting, valid = Weighting(sample, method), sample.valid
-    plain = weighting.estimate(values, bounds, level)
+    """Nothing bounds a control on the sequences not drawn, so the interval stays that of `plain`."""
+    valid = weighting.counted
     values, controls = as_values(values, valid), as_values(controls, valid, name="controls")
     columns, controls = values.reshape(*valid.shape, -1), controls.reshape(*valid.shape, -1).detach()
     shape = len(valid), controls.shape[2]

@@ -1,7 +1,7 @@
 """The entropy of the distribution over sequences, and of that over answers."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -54,19 +54,13 @@ def answer_entropy(sample: Sample, keys: Any, level: float) -> Range:
     """Confidence limits `[B]` for the entropy of the key, given that it is not None."""
     answers = key_indices(keys, sample.valid, skip_none=True)
     if (draws := sample.draws) is not None:
-        assert draws.key_ranks is not None
-        sample, answers = (
-            draws,
-            answers.gather(1, draws.key_ranks.clamp(min=0)).where(draws.key_ranks >= 0, -1),
-        )
+        ranks = draws["key_ranks"]
+        sample, answers = draws, answers.gather(1, ranks.clamp(min=0)).where(ranks >= 0, -1)
     weighting, count = ConditionalWeighting(sample, answers >= 0, None), max(1, int(answers.max()) + 1)
 
     def upper_limit(values: Tensor, most: Tensor) -> Tensor:
-        interval = weighting.estimate_within(
-            values.double(), Range(torch.zeros_like(most), most), level
-        ).interval
-        assert interval is not None
-        return interval.high
+        estimate = weighting.estimate_within(values.double(), Range(0 * one, most), level)
+        return cast(Range, estimate.interval).high
 
     # Entropy is least when the r likeliest answers have as much probability as they can, for every r.
     most = _log_sequence_count(sample)

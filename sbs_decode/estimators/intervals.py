@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -94,6 +94,9 @@ class Distances(NamedTuple):
         noise = self.variance + self.value.square() / self.draws
         excluded = ((noise * self.exclusion_prob).sum(0) / noise.sum(0)).nan_to_num(1)
         return Distances(self.value.mean(0), self.variance.mean(0) / len(draws), pooled_draws, excluded)
+
+
+_PerSample = Tensor | Range | Distances
 
 
 @dataclass(frozen=True)
@@ -201,32 +204,24 @@ class Estimate:
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
         """Join the estimates of several batches."""
-        errors = [part.stderr for part in parts if part.stderr is not None]
-        distances = [part.distances for part in parts if part.distances is not None]
-        keys = [part.root_keys for part in parts if part.root_keys is not None]
-        has_errors, has_distances = len(errors) == len(parts), len(distances) == len(parts)
-        return replace(
-            parts[0],
-            value=torch.cat([part.value for part in parts]),
-            stderr=torch.cat(errors) if has_errors else None,
-            covered_mass=torch.cat([part.covered_mass for part in parts]),
-            truncated_mass=torch.cat([part.truncated_mass for part in parts]),
-            bounds=Range(*map(torch.cat, zip(*(part.bounds for part in parts), strict=True))),
-            distances=Distances(*map(torch.cat, zip(*distances, strict=True))) if has_distances else None,
-            input_keys=torch.cat([part._input_keys() for part in parts]),
-            is_conditional=any(part.is_conditional for part in parts),
-            limits=(min(part.limits[0] for part in parts), max(part.limits[1] for part in parts)),
-            root_keys=torch.cat(keys) if keys else None,
-        )
-
-    def _input_keys(self) -> Tensor:
-        return self.value.new_zeros(len(self.value)).long() if self.input_keys is None else self.input_keys
+        names = (name for name, field in vars(parts[0]).items() if isinstance(field, _PerSample))
+        joined = {name: _joined(*(getattr(part, name) for part in parts)) for name in names}
+        limits = min(part.limits[0] for part in parts), max(part.limits[1] for part in parts)
+        is_conditional = any(part.is_conditional for part in parts)
+        return replace(parts[0], **joined, limits=limits, is_conditional=is_conditional)
 
     def _inputs(self) -> Tensor:
         """`[B]`: the number of each sample's input."""
         numbers: dict[object, int] = {}
-        inputs = [numbers.setdefault(key or object(), len(numbers)) for key in self._input_keys().tolist()]
+        keys = [0] * len(self.value) if self.input_keys is None else self.input_keys.tolist()
+        inputs = [numbers.setdefault(key or object(), len(numbers)) for key in keys]
         return torch.tensor(inputs, device=self.value.device)
+
+
+def _joined(*fields: Any) -> Any:
+    if any(field is None for field in fields):
+        return None
+    return torch.cat(fields) if isinstance(fields[0], Tensor) else type(fields[0])(*map(_joined, *fields))
 
 
 def _means(values: Tensor, groups: Tensor) -> Tensor:

@@ -18,14 +18,14 @@ class KeyWeighting:
     """A row has the summed weight of its key's draws, and its value stands for them all."""
 
     def __init__(self, sample: Sample, draws: Sample, method: Method | None) -> None:
-        assert draws.key_ranks is not None
-        self.sample, self.draws, self._ranks = sample, draws, draws.key_ranks.clamp(min=0)
+        ranks = draws["key_ranks"]
+        self.sample, self.draws, self._ranks = sample, draws, ranks.clamp(min=0)
         self.of_draws = (
-            ConditionalWeighting(draws, draws.key_ranks >= 0, method)
+            ConditionalWeighting(draws, ranks >= 0, method)
             if is_conditional(sample)
             else Weighting(draws, method)
         )
-        self.log_weights = sum_by_key(self.of_draws.log_weights, draws.key_ranks, sample.valid.shape[1])
+        self.log_weights = sum_by_key(self.of_draws.log_weights, ranks, sample.valid.shape[1])
         self._recorded = sample.log_weights if method is None else None  # of a file without the draws
         if self._recorded is not None:
             self.log_weights = self._recorded
@@ -53,9 +53,7 @@ def sum_by_key(logs: Tensor, ranks: Tensor, k: int) -> Tensor:
     return peaks + torch.zeros_like(peaks).scatter_add(1, ranks, (logs - peaks.gather(1, ranks)).exp()).log()
 
 
-def weigh(
-    sample: Sample, method: Method | None = None, target: Any = None
-) -> Weighting | KeyWeighting | ConditionalWeighting:
+def weigh(sample: Sample, method: Method | None = None, target: Any = None) -> Weighting | KeyWeighting:
     if target is not None:
         check_is_plain(sample, "`target`")
     if sample.draws is not None:
@@ -66,12 +64,9 @@ def weigh(
 
 
 def acceptance(sample: Sample) -> Estimate | None:
-    if not is_conditional(sample):
-        return None
-    draws = sample.draws
-    if draws is None or draws.key_ranks is None:
-        return ConditionalWeighting(sample, sample.valid, None).acceptance()
-    return ConditionalWeighting(draws, draws.key_ranks >= 0, None).acceptance()
+    draws = sample.draws or sample
+    accepted = draws.valid if draws is sample else draws["key_ranks"] >= 0
+    return ConditionalWeighting(draws, accepted, None).acceptance() if is_conditional(sample) else None
 
 
 def is_conditional(sample: Sample) -> bool:
@@ -81,11 +76,7 @@ def is_conditional(sample: Sample) -> bool:
 
 
 def check_has_draws(sample: Sample, what: str) -> None:
-    if (
-        sample.draws
-        and sample.log_weights is not None
-        and (sample.log_masses > sample.log_probs + 1e-12).any()
-    ):
+    if sample.draws and "log_weights" in sample and (sample.log_masses > sample.log_probs + 1e-12).any():
         raise InputError(
             f"{what} needs every sequence that was drawn, and release 0.2.0 wrote only one of those with "
             "the same text: sample again"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -62,10 +61,11 @@ def minimum_bayes_risk(
 
 def _named(name: Any, groups: list[Groups], trg_lang: str | None) -> Utility:
     if name == "chrf":
-        return pairwise_chrf
+        return lambda texts, _: pairwise_chrf(texts)
     if name == "bleu":
         likeliest: list[Any] = [next(iter(shares), "") for shares in groups]
-        return partial(pairwise_bleu, tokenize=bleu_tokenizer(likeliest, trg_lang))
+        tokenize = bleu_tokenizer(likeliest, trg_lang)
+        return lambda texts, _: pairwise_bleu(texts, tokenize)
     raise InputTypeError(
         f'utility must be "chrf", "bleu" or a function of candidates and references, got {name!r}'
     )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -65,16 +65,6 @@ class ExpectedScore(Estimate):
                 f"these scores were made in different ways: {self.signature} and {other.signature}"
             )
         return super().__sub__(other)
-
-    @classmethod
-    def cat(cls, parts: Sequence[Self]) -> Self:
-        signatures = {part.signature for part in parts}
-        if len(signatures) > 1:
-            signatures = {re.sub(r"^nrefs:\w+", "nrefs:var", signature) for signature in signatures}
-        if len(signatures) > 1:
-            raise InputError(f"these scores were made in different ways: {' and '.join(sorted(signatures))}")
-        is_controlled = all(part.has_control_variate for part in parts)
-        return replace(super().cat(parts), signature=signatures.pop(), has_control_variate=is_controlled)
 
 
 def bleu_tokenizer(references: References, trg_lang: str | None = None, tokenize: str | None = None) -> str:

@@ -18,10 +18,9 @@ _BETA = 2
 _COLUMNS_AT_ONCE = 4096
 
 
-def pairwise_chrf(candidates: list[str], references: list[str]) -> Tensor:
-    """`[candidates, references]` float64, from 0 to 100."""
-    rows = {text: row for row, text in enumerate(dict.fromkeys([*candidates, *references]))}
-    texts = ["".join(composed(text).split()) for text in rows]
+def pairwise_chrf(outputs: list[str]) -> Tensor:
+    """`[candidates, references]` float64, from 0 to 100, with the outputs as both."""
+    texts = ["".join(composed(text).split()) for text in outputs]
     lengths = torch.tensor([*map(len, texts)], dtype=torch.float64)
     recall = lengths.new_zeros(len(texts), len(texts))
     for order in _ORDERS:
@@ -30,14 +29,12 @@ def pairwise_chrf(candidates: list[str], references: list[str]) -> Tensor:
     # Both are means over the orders that the shorter text is long enough for.
     orders = lengths[:, None].minimum(lengths).clamp(max=len(_ORDERS))
     scores = 100 * (1 + _BETA**2) * precision * recall / (_BETA**2 * precision + recall) / orders
-    return _pick(scores.nan_to_num(0), rows, candidates, references)
+    return scores.nan_to_num(0)
 
 
-def pairwise_bleu(candidates: list[str], references: list[str], tokenize: str = "13a") -> Tensor:
-    """`[candidates, references]` float64, from 0 to 100."""
-    rows = {text: row for row, text in enumerate(dict.fromkeys([*candidates, *references]))}
+def pairwise_bleu(outputs: list[str], tokenize: str = "13a") -> Tensor:
     tokenizer = import_extra("sacrebleu").BLEU(tokenize=tokenize).tokenizer
-    texts = [tuple(tokenizer(composed(text).rstrip()).split()) for text in rows]
+    texts = [tuple(tokenizer(composed(text).rstrip()).split()) for text in outputs]
     lengths = torch.tensor([*map(len, texts)], dtype=torch.float64)[:, None]
     matches = torch.stack([_matches(texts, order) for order in _BLEU_ORDERS])
     totals = torch.stack([lengths - order + 1 for order in _BLEU_ORDERS])
@@ -45,11 +42,7 @@ def pairwise_bleu(candidates: list[str], references: list[str], tokenize: str = 
     smoothed = matches.where(matches > 0, 0.5 ** (matches == 0).cumsum(0))
     log_precision = (smoothed / totals).log().where(totals > 0, 0).sum(0) / (totals > 0).sum(0)
     scores = 100 * (log_precision + (1 - lengths.T / lengths).clamp(max=0)).exp()
-    return _pick(scores.where(matches[0] > 0, 0), rows, candidates, references)
-
-
-def _pick(scores: Tensor, rows: dict[str, int], candidates: list[str], references: list[str]) -> Tensor:
-    return scores[[rows[text] for text in candidates]][:, [rows[text] for text in references]]
+    return scores.where(matches[0] > 0, 0)
 
 
 def _matches(texts: Sequence[str | tuple[str, ...]], order: int) -> Tensor:

@@ -71,14 +71,11 @@ def follows_references(sample: Sample, groups: Groups) -> bool:
 
 def score_corrections(weighting: Weighting, groups: Groups, scores: Scores) -> tuple[Tensor, Tensor]:
     """`[B]` with mean 0, to take from the estimate, and `[B, k]`: how much of each row's score is luck."""
-    sample, thresholds = weighting.sample, weighting.thresholds
-    assert thresholds is not None
-    assert sample.reference_tokens is not None
-    assert sample.reference_ends is not None
-    assert sample.reference_probs is not None
+    assert weighting.thresholds is not None
+    sample, thresholds = weighting.sample, weighting.thresholds.cpu()
     fields = sample.tokens, sample.lengths, sample.token_log_probs, sample.token_entropies
-    steps, thresholds = Steps(*(field.cpu() for field in (*fields, sample.reference_probs))), thresholds.cpu()
-    tokens, ends = sample.reference_tokens.tolist(), sample.reference_ends.tolist()
+    steps = Steps(*(field.cpu() for field in (*fields, sample["reference_probs"])))
+    tokens, ends = sample["reference_tokens"].tolist(), sample["reference_ends"].tolist()
 
     alike = defaultdict(list)
     for search, k in enumerate(sample.valid.sum(1).tolist()):

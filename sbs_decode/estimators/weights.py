@@ -25,13 +25,17 @@ from sbs_decode.estimators.intervals import Distances, Estimate, Range, certain_
 from sbs_decode.estimators.thresholds import Thresholds
 
 Method = Literal["unordered_set", "importance", "normalized"]
+Uncertainty = tuple[Tensor | None, Tensor, Range, Distances | None]
+"""For values `[B, k, D]`: the `stderr`, `covered_mass`, `bounds` and `distances` of their estimate."""
 
 
 class Weighting:
     """One method's weights for a sample, as they stand under the distribution `target` `[B, k]`."""
 
+    is_conditional = False
+
     def __init__(self, sample: Sample, method: Method | None = None, target: Any = None) -> None:
-        self.sample, self.method, self.target = sample, method, target
+        self.sample, self.method, self.target, self.counted = sample, method, target, sample.valid
         self.thresholds = _thresholds(sample, method)
         self.log_probs = sample.log_probs if target is None else as_target(target, sample)
         log_ratios = (self.log_probs - sample.log_probs).masked_fill(~sample.valid, -math.inf)
@@ -49,46 +53,48 @@ class Weighting:
         self.log_weights = log_weights - self.log_divisor
 
     def estimate(self, values: Any, bounds: Bounds | None = None, level: float = 0.95) -> Estimate:
-        if bounds is None:
-            bounds = known_bounds(values, self.sample)
-        values = as_values(values, self.sample.valid, bounds)
+        bounds = known_bounds(values, self.sample) if bounds is None else bounds
+        values = as_values(values, self.counted, bounds)
         limits = values.new_tensor(bounds).expand(len(values), 2)
         return self.estimate_within(values, Range(*limits.split(1, 1)), level)
 
     def estimate_within(self, values: Tensor, limits: Range, level: float) -> Estimate:
         """The estimate for checked `values`, given `limits` `[B, 1]` for the sequences not drawn."""
-        columns = values.reshape(*self.log_probs.shape, -1)
-        weights = self.log_weights.exp()
-        value, columns = _weighted_sum(weights, columns), columns.detach()
+        columns, weights = values.reshape(*self.log_weights.shape, -1), self.log_weights.exp()
+        value = weighted_sum(weights, columns).where(self.counted.any(1, keepdim=True), math.nan)
+        stderr, covered_mass, bounds, distances = self._uncertainty(columns.detach(), limits)
 
         def shaped(tensor: Tensor) -> Tensor:
             return tensor.reshape(len(values), *values.shape[2:], *tensor.shape[2:])
 
-        stderr, distances = None, None
-        if self.thresholds is not None:
-            variance = self._variance(self.thresholds, columns)
-            stderr = shaped(variance.sqrt())
-            # A bias would not shrink in a mean over inputs, so every interval rests on the unbiased weights.
-            is_default = self.method in (None, "unordered_set")
-            default = self if is_default else Weighting(self.sample, None, self.target)
-            distances = Distances(*map(shaped, default._distances(columns, limits)))
-        covered_sum = _weighted_sum(self.log_probs.exp(), columns)
-        left = log_mass_left(self.sample).exp() if self.target is None else mass_left_by(self.log_probs)
-        bounds = certain_bounds(covered_sum, left, holds_whole_support(self.sample), limits)
-        if self.sample.settings.get("strategy") == "systematic_beam" and self.target is None:
-            distances = Distances(*map(shaped, self._as_one_draw(columns, limits)))
         return Estimate(
             value=shaped(value),
-            stderr=stderr,
-            covered_mass=self.log_probs.logsumexp(1).exp().clamp(max=1),
-            truncated_mass=self.truncated_mass(weights),
+            stderr=None if stderr is None else shaped(stderr),
+            covered_mass=covered_mass,
+            truncated_mass=(weights * self.sample.get("truncated", math.nan)).sum(1).clamp(max=1),
             bounds=Range(*map(shaped, bounds)),
-            distances=distances,
+            distances=distances and Distances(*map(shaped, distances)),
             level=level,
             input_keys=input_keys(self.sample),
+            is_conditional=self.is_conditional,
             limits=(float(limits.low.min()), float(limits.high.max())),
             root_keys=self.sample.root_keys,
         )
+
+    def _uncertainty(self, values: Tensor, limits: Range) -> Uncertainty:
+        stderr, distances = None, None
+        if self.thresholds is not None:
+            stderr = self._variance(self.thresholds, values).sqrt()
+            # A bias would not shrink in a mean over inputs, so every interval rests on the unbiased weights.
+            is_default = self.method in (None, "unordered_set")
+            default = self if is_default else Weighting(self.sample, None, self.target)
+            distances = default._distances(values, limits)
+        elif self.sample.settings.get("strategy") == "systematic_beam" and self.target is None:
+            distances = self._as_one_draw(values, limits)
+        covered_sum = weighted_sum(self.log_probs.exp(), values)
+        left = log_mass_left(self.sample).exp() if self.target is None else mass_left_by(self.log_probs)
+        bounds = certain_bounds(covered_sum, left, holds_whole_support(self.sample), limits)
+        return stderr, self.log_probs.logsumexp(1).exp().clamp(max=1), bounds, distances
 
     def corrected(self, plain: Estimate, shift: Tensor, residuals: Tensor) -> Estimate:
         """The default estimate `plain` less a control's `shift` `[B]`, which leaves `residuals` `[B, k]`."""
@@ -106,7 +112,7 @@ class Weighting:
     def _variance(self, thresholds: Thresholds, values: Tensor) -> Tensor:
         """E[Σ w²(1 - q) f²] - Var[Σ w f] over κ: Murthy's unbiased estimate, or the paper's for one κ."""
         if self.method == "normalized" or (self.method != "importance" and self.target is None):
-            values = values - _weighted_sum(self.log_weights.exp(), values)[:, None]  # the weights sum to 1
+            values = values - weighted_sum(self.log_weights.exp(), values)[:, None]  # the weights sum to 1
         probs, units = ((logs - self.log_divisor).exp()[:, None] for logs in (self.log_probs, self.log_units))
         squares = values.square()
 
@@ -124,12 +130,12 @@ class Weighting:
         assert self.thresholds is not None
         margins = _margins(values, limits)
         surpluses = (self.log_units + self.surpluses.log()).exp()
-        value = _weighted_sum(surpluses, margins)
+        value = weighted_sum(surpluses, margins)
         variance = self._variance(self.thresholds, margins.flatten(2)).view_as(value)
         draws = self.thresholds.effective_draws()[:, None, None].expand_as(value)
         # A row's surplus over its weight is its 1 - q. Rows count as they do in the variance.
         kept, whole = (
-            _weighted_sum(surpluses * each, margins.square()) for each in (surpluses, self.log_weights.exp())
+            weighted_sum(surpluses * each, margins.square()) for each in (surpluses, self.log_weights.exp())
         )
         return Distances(value, variance, draws, (kept / whole).nan_to_num(1).clamp(min=1e-6))
 
@@ -137,15 +143,10 @@ class Weighting:
         """The rows of a systematic step share one random number, and so can all err alike."""
         weights, margins = self.log_weights.exp(), _margins(values, limits)
         surpluses = (weights - self.log_probs.exp()).clamp(min=0)
-        value = _weighted_sum(surpluses, margins)
-        uncertain = _weighted_sum(weights * (surpluses > 1e-9 * weights), margins)
+        value = weighted_sum(surpluses, margins)
+        uncertain = weighted_sum(weights * (surpluses > 1e-9 * weights), margins)
         exclusion_prob = (value / uncertain).nan_to_num(1).clamp(1e-6, 1)
         return Distances(value, torch.zeros_like(value), exclusion_prob, exclusion_prob)
-
-    def truncated_mass(self, weights: Tensor) -> Tensor:
-        if self.sample.truncated is None:
-            return torch.full_like(weights[:, 0], math.nan)
-        return (weights * self.sample.truncated).sum(1).clamp(max=1)
 
 
 def monte_carlo_estimate(values: Tensor) -> Tensor:
@@ -157,7 +158,7 @@ def beam_search_estimate(log_probs: Tensor, values: Any, normalize: bool = False
     """`[B, ...]`: Σ p·f over distinct sequences `[B, k]`, divided by Σ p if normalised. Both are biased."""
     log_probs = log_probs.double()
     weights = log_probs.softmax(1) if normalize else log_probs.exp()
-    return _weighted_sum(weights, as_values(values, log_probs > -math.inf))
+    return weighted_sum(weights, as_values(values, log_probs > -math.inf))
 
 
 def refuse_own_weights(what: str) -> InputError:
@@ -201,5 +202,5 @@ def _margins(values: Tensor, limits: Range) -> Tensor:
     return margins.nan_to_num(posinf=0).clamp(min=0)
 
 
-def _weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
     return torch.einsum("bk,bk...->b...", weights, values)

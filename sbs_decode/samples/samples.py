@@ -13,14 +13,14 @@ from torch import Tensor
 
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.arguments import Bounds
-from sbs_decode.estimators.controls import controlled_estimate, free_controls
+from sbs_decode.estimators.controls import free_controls, with_controls
 from sbs_decode.estimators.counts import majority_at, ordinary_counts, pass_at
 from sbs_decode.estimators.entropy import EntropyEstimator, answer_entropy, estimate_entropy
 from sbs_decode.estimators.intervals import Estimate, Range
-from sbs_decode.estimators.keyed import acceptance, sum_by_key, weigh
+from sbs_decode.estimators.keyed import acceptance, check_is_plain, sum_by_key, weigh
 from sbs_decode.estimators.reinforce import reinforce_coefficients
 from sbs_decode.estimators.voting import answer_shares, group_weights, probability_bounds
-from sbs_decode.estimators.weights import Method, refuse_own_weights
+from sbs_decode.estimators.weights import Method, Weighting, refuse_own_weights
 from sbs_decode.samples import batching, display, lines, storage
 from sbs_decode.samples.fields import (
     BATCHED,
@@ -249,14 +249,15 @@ class Samples(Selected, Watched, OwnWeights, GumbelOrder, Origin, Rows):
             coefficients: The multiple of each to subtract, likewise. By default they are fitted on the
                 input's other repeats, or else on the other inputs.
         """
-        if controls is not None:
-            if target is not None:
-                raise InputError("the means of `controls` do not hold under a `target`: pass only one")
-            arguments = controls, control_means, coefficients, method, bounds, level
-            return controlled_estimate(self, values, *arguments)
-        if coefficients is not None:
-            raise InputError("`coefficients` are those of control variates: pass `controls` too")
-        return weigh(self, method, target).estimate(values, bounds, level)
+        if controls is None:
+            if coefficients is not None:
+                raise InputError("`coefficients` are those of control variates: pass `controls` too")
+            return weigh(self, method, target).estimate(values, bounds, level)
+        if target is not None:
+            raise InputError("the means of `controls` do not hold under a `target`: pass only one")
+        check_is_plain(self, "`controls`")
+        plain = (weighting := Weighting(self, method)).estimate(values, bounds, level)
+        return with_controls(plain, weighting, values, controls, control_means, coefficients)
 
     def free_controls(self) -> Tensor:
         """`[B, k, C]`, with mean 0: surprisal less entropy and, under `references`, EOS less its chance."""
