@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sbs_decode.errors import ChangedModelError, InputError
+from sbs_decode.estimators.arguments import holds_whole_support
 from sbs_decode.estimators.weights import refuse_own_weights
 from sbs_decode.hf.constraining import Restriction
 from sbs_decode.hf.digests import adapter_digest
@@ -19,7 +20,6 @@ from sbs_decode.hf.selecting import check_selection, rounding_of, selected_searc
 from sbs_decode.samples import Samples
 from sbs_decode.search.checks import counts_per_input
 from sbs_decode.search.distinct import recorded_selection
-from sbs_decode.strategies.stochastic_beam import widths_after
 
 _LIMITS = {"max_draws": None, "max_expansions": None}
 """The settings that may change, since the order of the draws does not depend on them."""
@@ -43,8 +43,7 @@ def extend(
     which may have changed, and in half precision if the inputs are now batched otherwise.
     """
     draws = samples.draws or samples
-    check_can_extend(samples)
-    counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
+    sizes = sizes_after(samples, n)
     check_can_run_alone(model)
     repeats, selection = samples.settings["repeats"], recorded_selection(samples.settings, generate_kwargs)
     restriction = Restriction.recorded(samples, generate_kwargs)
@@ -53,9 +52,7 @@ def extend(
     def search(request: Request, digests: list[int]) -> Samples:
         check_input_count(samples, len(digests))
         noise_keys = samples["root_keys"].reshape(-1, repeats)
-        found = selected_search(
-            request, noise_keys, widths_after(samples, counts), selection, restriction, draws
-        )
+        found = selected_search(request, noise_keys, sizes, selection, restriction, draws)
         return replace(found, input_keys=samples.to(found.valid.device).input_keys)
 
     search_settings = {name: samples.settings[name] for name in ("strategy", "seed", "repeats")}
@@ -75,13 +72,20 @@ def extend(
     return longer
 
 
-def check_can_extend(samples: Samples) -> None:
+def sizes_after(samples: Samples, n: Any) -> list[int]:
+    """The rows that each input takes after n more. Fillers for which no sequence was left still count."""
     if (samples.draws or samples).threshold is None:
         raise refuse_own_weights("`extend`")
     if "seed" not in samples.settings:
         raise InputError("this sample does not record its seed: only a result of `sample` can be extended")
     if samples.key_ranks is not None:
         raise InputError("`draws` must stop just before a new key: pass `extend` the result that holds them")
+    counts = counts_per_input("n", n, len(samples.valid), least=int(not samples.draws and isinstance(n, int)))
+    if samples.draws is not None:
+        sizes = samples.draws["keys_wanted"]
+    else:
+        sizes = samples.valid.sum(1).masked_fill(holds_whole_support(samples), samples.valid.shape[1])
+    return [size + count for size, count in zip(sizes.tolist(), counts, strict=True)]
 
 
 def _starts_alike(longer: Samples, original: Samples, tolerance: float) -> bool:

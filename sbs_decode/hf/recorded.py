@@ -12,11 +12,11 @@ from sbs_decode.errors import InputError
 from sbs_decode.hf.generate.arguments import call_arguments
 from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, compute_dtype, passed
 from sbs_decode.samples import Samples
-from sbs_decode.samples.batching import check_one_limit
+from sbs_decode.samples.batching import has_mixed_limits
 from sbs_decode.search.noise import resolve_seed
 
 _TF32_ROUNDING = 2**-10
-_CHOOSE_ROWS = ("distinct_by", "accept", "max_draws", "grammar", "max_expansions")
+SELECTION = ("distinct_by", "accept", "max_draws")
 
 
 def recorded_arguments(
@@ -29,8 +29,7 @@ def recorded_arguments(
     """The caller's arguments, with the sample's settings for those left out. `unused` are not needed."""
     if samples.text_codes is not None:
         raise InputError("JSON Lines hold too little to run a model on: use a sample that `save` wrote")
-    arguments = _without_search_arguments(samples, arguments)
-    check_one_limit(samples)
+    arguments = without_search_arguments(samples, arguments, "grammar", "max_expansions")
     for name in samples.settings.get("callbacks", ()):
         if name not in arguments and name not in unused:
             raise InputError(f"the sample was drawn with `{name}`, which it cannot record: pass it again")
@@ -75,8 +74,13 @@ def logit_rounding(model: Any) -> float:
     return max(rounding, _TF32_ROUNDING) if uses_tf32 else rounding
 
 
-def _without_search_arguments(samples: Samples, arguments: dict[str, Any]) -> dict[str, Any]:
+def without_search_arguments(samples: Samples, arguments: dict[str, Any], *others: str) -> dict[str, Any]:
     """Let the caller reuse the arguments of `sample`, but not change the search through them."""
+    if has_mixed_limits(samples):
+        raise InputError(
+            "this sample joins inputs with different length limits, which no one call can apply: "
+            "`select` those with the same `max_length`"
+        )
     k = samples.valid.shape[1]
     search = {name: samples.settings.get(name) for name in ("seed", "repeats", "strategy")}
     search |= {"k": k, "num_return_sequences": k, "conditional": samples.settings.get("conditional", False)}
@@ -86,4 +90,4 @@ def _without_search_arguments(samples: Samples, arguments: dict[str, Any]) -> di
             raise InputError(
                 f"the sample was drawn with {name}={recorded!r}, which cannot change: leave it out"
             )
-    return {name: value for name, value in arguments.items() if name not in (*search, *_CHOOSE_ROWS)}
+    return {name: value for name, value in arguments.items() if name not in (*search, *SELECTION, *others)}

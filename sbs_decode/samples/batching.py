@@ -35,7 +35,7 @@ def select(samples: Samples, inputs: Any, repeats: int = 1) -> Samples:
             settings[name] = [values[search] for search in index.tolist()[::repeats]]
     if "repeats" in settings:
         settings["repeats"] = repeats
-    if "max_new_tokens" in settings and _has_mixed_limits(samples) and len(index):
+    if "max_new_tokens" in settings and has_mixed_limits(samples) and len(index):
         settings["max_new_tokens"] = int(fields["max_length"].max())
     draws = samples.draws and select(samples.draws, index, repeats)
     return samples.from_rows(prompts=samples.prompts[index], settings=settings, draws=draws, **fields)
@@ -66,15 +66,7 @@ def move(samples: Samples, device: torch.device | str) -> Samples:
     return samples.from_rows(prompts=prompts, settings=dict(samples.settings), draws=draws, **fields)
 
 
-def check_one_limit(samples: Samples) -> None:
-    if _has_mixed_limits(samples):
-        raise InputError(
-            "this sample joins inputs with different length limits, which no one call can apply: "
-            "`select` those with the same `max_length`"
-        )
-
-
-def _has_mixed_limits(samples: Samples) -> bool:
+def has_mixed_limits(samples: Samples) -> bool:
     return samples.max_length is not None and len(set(samples.max_length.tolist())) > 1
 
 

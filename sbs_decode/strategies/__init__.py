@@ -7,7 +7,8 @@ from torch import Tensor
 from sbs_decode.errors import InputError
 from sbs_decode.samples import Samples
 from sbs_decode.search.engine import Engine
-from sbs_decode.strategies.design_beams import conditional_poisson_beam_search, systematic_beam_search
+from sbs_decode.strategies.design_beams.conditional_poisson import ConditionalPoissonPolicy
+from sbs_decode.strategies.design_beams.systematic import SystematicPolicy
 from sbs_decode.strategies.stochastic_beam import stochastic_beam as _stochastic_beam
 
 Strategy = Callable[[Engine, Tensor, int], Samples]
@@ -15,8 +16,8 @@ Strategy = Callable[[Engine, Tensor, int], Samples]
 
 STRATEGIES: dict[str, Strategy] = {
     "stochastic_beam": _stochastic_beam,
-    "conditional_poisson_beam": conditional_poisson_beam_search,
-    "systematic_beam": systematic_beam_search,
+    "conditional_poisson_beam": ConditionalPoissonPolicy.run,
+    "systematic_beam": SystematicPolicy.run,
 }
 
 

@@ -83,13 +83,3 @@ def draw_keys(tree: Tree, tally: Tally, budget: int | None = None, tolerance: fl
     first.failures, first.samples = {index: each.detail for index, each in errors.items()}, draws
     first.finished = [index for index in range(engine.batch_size) if index not in errors]
     raise first
-
-
-def widths_after(first: Samples, n: Sequence[int]) -> list[int]:
-    """The rows that each input takes after n more. Fillers for which no sequence was left still count."""
-    if first.draws is not None:
-        widths = first.draws["keys_wanted"]
-    else:
-        is_whole = first["log_unsampled_mass"] == -math.inf
-        widths = first.valid.sum(1).masked_fill(is_whole, first.valid.shape[1])
-    return [width + count for width, count in zip(widths.tolist(), n, strict=True)]

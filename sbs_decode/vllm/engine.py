@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from sbs_decode.errors import InputError, InputTypeError, UnsupportedError
+from sbs_decode.errors import InputError, InputTypeError, PositionLimitError, UnsupportedError
 from sbs_decode.search.checks import check_count
 from sbs_decode.strategies.rounds.batch import DEFAULT_CONCURRENCY
 from sbs_decode.vllm.backend import check_log_prob_mode
@@ -88,6 +88,17 @@ class VLLM:
         with self.backend.in_use():
             check_log_prob_mode(self.backend.generate)
             yield
+
+    def check_prompts(self, prompts: Sequence[list[int]], max_new_tokens: int) -> None:
+        vocab_size, room = self.vocab_size, self.backend.max_length - max_new_tokens
+        for index, prompt in enumerate(prompts):
+            if not 0 <= min(prompt) <= max(prompt) < vocab_size:
+                raise InputError(f"input {index} holds a token outside the vocabulary of {vocab_size}")
+            if len(prompt) > room:
+                raise PositionLimitError(
+                    f"vLLM serves {self.backend.max_length} positions, too few for the {len(prompt)} tokens "
+                    f"of input {index} and {max_new_tokens} new ones: shorten it or lower `max_new_tokens`"
+                )
 
     def __repr__(self) -> str:
         return f"VLLM({getattr(self.backend, 'url', 'LLM')}, model={self.backend.model!r})"

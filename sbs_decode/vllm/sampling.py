@@ -9,24 +9,20 @@ import torch
 
 from sbs_decode.errors import ChangedModelError, InputError
 from sbs_decode.hf.digests import combine, input_digests
-from sbs_decode.hf.extending import check_can_extend
+from sbs_decode.hf.extending import sizes_after
 from sbs_decode.hf.generate.prompts import with_turn_ends
 from sbs_decode.hf.limits import warn_of_default_limit
+from sbs_decode.hf.recorded import SELECTION, without_search_arguments
 from sbs_decode.samples import Samples
-from sbs_decode.samples.batching import check_one_limit
-from sbs_decode.search.checks import check_count, check_k, counts_per_input
+from sbs_decode.search.checks import check_count, check_k
 from sbs_decode.search.distinct import Selection, recorded_selection
 from sbs_decode.search.noise import Seed, resolve_seed, root_keys
 from sbs_decode.strategies.rounds.batch import Batch
-from sbs_decode.strategies.stochastic_beam import widths_after
 from sbs_decode.text.decoding import TextDecoder
 from sbs_decode.text.inputs import encode_inputs
 from sbs_decode.vllm.continuing import Continuer
 from sbs_decode.vllm.engine import VLLM
-from sbs_decode.vllm.prompts import check_prompts
 from sbs_decode.vllm.settings import settings_in_force
-
-_SELECTION = ("distinct_by", "accept", "max_draws")
 
 
 def sample(engine: VLLM, inputs: Any = None, **arguments: Any) -> Samples:
@@ -45,7 +41,7 @@ def new_batch(
         raise InputError("say how many sequences to draw: pass `k`")
     check_k(k)
     check_count("repeats", repeats)
-    selection = Selection(*(arguments.pop(name, None) for name in _SELECTION))
+    selection = Selection(*(arguments.pop(name, None) for name in SELECTION))
     call = _Call(engine, inputs, arguments)
     return call.batch(resolve_seed(seed), repeats, [k] * (len(call.prompts) * repeats), selection)
 
@@ -57,24 +53,12 @@ def extend(engine: VLLM, samples: Samples, inputs: Any = None, *, n: Any, **argu
     draws, recorded = samples.draws or samples, samples.settings
     if draws.token_log_residuals is None:
         raise InputError("vLLM can extend only a result of `sample` that was drawn from vLLM")
-    check_can_extend(samples)
-    check_one_limit(samples)
-    counts = counts_per_input("n", n, len(samples.valid), least=int(samples is draws and isinstance(n, int)))
-    selection = recorded_selection(samples.settings, arguments)
-    search = {name: recorded[name] for name in ("seed", "repeats", "strategy")}
-    search["k"] = samples.valid.shape[1]
-    for name, value in search.items():
-        if arguments.get(name) not in (None, value):
-            raise InputError(f"the sample was drawn with {name}={value!r}, which cannot change: leave it out")
-
-    def generation_settings(settings: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in settings.items() if name not in (*search, *_SELECTION)}
-
-    call = _Call(engine, inputs, generation_settings(recorded | arguments))
+    sizes, selection = sizes_after(samples, n), recorded_selection(recorded, arguments)
+    settings = without_search_arguments(samples, recorded)
+    call = _Call(engine, inputs, settings | without_search_arguments(samples, arguments))
     origins = call.origins.repeat_interleave(recorded["repeats"])
-    if call.settings != generation_settings(recorded) or not origins.equal(draws["inputs_digest"].cpu()):
+    if call.settings != settings or not origins.equal(draws["inputs_digest"].cpu()):
         raise ChangedModelError
-    sizes = widths_after(samples, counts)
     return call.batch(recorded["seed"], recorded["repeats"], sizes, selection, draws.to("cpu")).run()
 
 
@@ -91,7 +75,7 @@ class _Call:
         self.settings = settings_in_force(engine, with_turn_ends(arguments, engine.generation_config, ends))
         sources = (SimpleNamespace(**arguments), arguments.get("generation_config"), engine.generation_config)
         self.has_default_limit = not any(getattr(each, "max_new_tokens", None) for each in sources)
-        check_prompts(engine, self.prompts, self.settings["max_new_tokens"])
+        engine.check_prompts(self.prompts, self.settings["max_new_tokens"])
         self.digests = [input_digests({"input_ids": torch.tensor([ids])}, 1)[0] for ids in self.prompts]
         self.origins = torch.tensor(self.digests) ^ combine([engine.backend.model.encode()])
 
@@ -114,7 +98,7 @@ class _Call:
             draws = replace(
                 draws,
                 root_keys=keys[searches],
-                input_keys=earlier.select(searches).input_keys if earlier else None,
+                input_keys=None if earlier is None else earlier.input_keys,
                 inputs_digest=self.origins[inputs],
                 max_length=torch.full_like(inputs, settings["max_new_tokens"]),
                 vocab_size=torch.full_like(inputs, self.engine.vocab_size),

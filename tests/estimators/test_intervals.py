@@ -21,7 +21,7 @@ from sbs_decode.estimators.conditional import ConditionalWeighting
 from sbs_decode.estimators.intervals import Range, binomial_limit
 from sbs_decode.search.noise import root_keys
 from sbs_decode.search.sequence_model import engine_of
-from sbs_decode.strategies.design_beams import systematic_beam_search
+from sbs_decode.strategies import STRATEGIES
 
 SIZES = [2, 3, 5, 10, 20]
 REPEATS = 1500
@@ -293,7 +293,8 @@ def test_an_estimate_prints_its_interval_and_stays_short():
 
 
 def systematic_samples(logits, length, k):
-    return systematic_beam_search(engine_of(markov_model(logits, length)), root_keys(0, 1, 1500), k)
+    draw = STRATEGIES["systematic_beam"](engine_of(markov_model(logits, length)), root_keys(0, 1, 1500), k)
+    return Samples.from_draw(draw, settings={"strategy": "systematic_beam"})
 
 
 def assert_covers_alone_and_in_means(estimate, truth):

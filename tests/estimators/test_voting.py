@@ -11,7 +11,7 @@ from toys import markov_distribution, markov_model, random_logits
 from sbs_decode import minimum_bayes_risk
 from sbs_decode.search.noise import root_keys
 from sbs_decode.search.sequence_model import engine_of
-from sbs_decode.strategies.design_beams import systematic_beam_search
+from sbs_decode.strategies import STRATEGIES
 
 LOGITS = random_logits(4)
 DISTRIBUTION = markov_distribution(LOGITS, 3)
@@ -74,7 +74,7 @@ def test_the_range_tells_apart_entropies_that_the_weights_cannot():
 def test_weights_of_a_strategys_own_give_a_certain_range():
     log_probs = (-1.5 * (RANKS + 1.0).double().log()).log_softmax(0)
     engine = engine_of(markov_model(log_probs[None], 1))
-    samples = systematic_beam_search(engine, root_keys(0, 1, 50), 10)
+    samples = STRATEGIES["systematic_beam"](engine, root_keys(0, 1, 50), 10)
     for answers in ANSWERS.values():
         ends = samples.answer_entropy(answers[samples.tokens[..., 0]])
         assert coverage(ends, answer_entropy_of(log_probs.exp(), answers)) == 1

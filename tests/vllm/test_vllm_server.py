@@ -92,6 +92,20 @@ def test_finished_inputs_are_kept_and_the_rest_resume(vllm_server):
     assert not any(body["prompt"] == [2] for *_, body in vllm_server.seen)
 
 
+def test_the_finished_repeats_of_an_input_stay_one_input(vllm_server):
+    engine, arguments = sbs_decode.VLLM(vllm_server.url, concurrency=1, retries=0), {"k": 1, "repeats": 3}
+    arguments |= {"seed": [5, 6], "max_new_tokens": 1}
+    expected = sbs_decode.sample(engine, [[2], [3]], **arguments)
+    last = [body for *_, body in vllm_server.seen if is_sampling(body)][-1]
+    vllm_server.interfere = lambda handler, body: body == last and handler.answer(500, "died")
+    with pytest.raises(UnfinishedError) as caught:
+        sbs_decode.sample(engine, [[2], [3]], **arguments)
+    kept = caught.value.samples
+    assert kept.sequences.equal(expected.sequences[:5])
+    assert kept.settings["seed"] == [5, 5, 5, 6, 6]
+    assert kept.input_keys.unique_consecutive(return_counts=True)[1].tolist() == [3, 2]
+
+
 def test_a_request_that_always_times_out_is_an_error(vllm_server):
     engine = sbs_decode.VLLM(vllm_server.url, timeout=0.7, retries=1)
     vllm_server.interfere = lambda handler, body: is_sampling(body) and not time.sleep(1)

@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 
 from sbs_decode.designs.poisson_binomial import ExactlyK
-from sbs_decode.samples import Samples
-from sbs_decode.search.engine import Engine
 from sbs_decode.search.gumbel import Nodes
 from sbs_decode.search.noise import child_keys, uniform
 from sbs_decode.search.step import Step
@@ -127,8 +125,3 @@ def _log_odds(log_probs: Tensor) -> Tensor:
 def _log_poisson(count: Tensor, rate: Tensor) -> Tensor:
     """log P(count), up to a term in the rate alone."""
     return (count.xlogy(rate) - (count + 1).lgamma()).masked_fill(count < 0, -math.inf)
-
-
-def conditional_poisson_beam_search(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
-    """Draw k distinct sequences for each input, in prefix order, with unbiased weights."""
-    return ConditionalPoissonPolicy.run(engine, noise_keys, k)

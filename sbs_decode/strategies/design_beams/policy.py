@@ -28,6 +28,7 @@ class DesignPolicy(ABC):
 
     @classmethod
     def run(cls, engine: Engine, noise_keys: Tensor, k: int) -> Samples:
+        """Draw k distinct sequences for each input, in prefix order, with unbiased weights."""
         policy = cls(Nodes.roots(noise_keys.to(engine.device), k))
         samples = Samples.from_tree(beam_search(engine, noise_keys, k, policy))
         return replace(samples, log_weights=samples.log_probs - policy.log_inclusion)

@@ -3,13 +3,9 @@
 Each step includes a candidate of weight w with probability min(1, c·w), and divides w by that.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from sbs_decode.samples import Samples
-from sbs_decode.search.engine import Engine
 from sbs_decode.search.gumbel import Nodes
 from sbs_decode.search.noise import uniform
 from sbs_decode.strategies.design_beams.candidates import Candidates, Split, Units
@@ -29,8 +25,3 @@ class SystematicPolicy(DesignPolicy):
         points = uniform(noise_keys) + torch.arange(k, device=noise_keys.device)
         drawn = certain.join(split.light_at(points / seats, seats))
         return drawn, (drawn.log_weights - split.log_cutoff).clamp(max=0)
-
-
-def systematic_beam_search(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
-    """Draw k distinct sequences for each input, in prefix order, with unbiased weights that sum to 1."""
-    return replace(SystematicPolicy.run(engine, noise_keys, k), settings={"strategy": "systematic_beam"})

@@ -69,8 +69,9 @@ class Batch:
         try:
             self._run_searches(self._finished.__setitem__)
         except EngineError as error:
-            samples = self._joined() if self._finished else None
-            raise UnfinishedError(str(error), sorted(self._finished), samples, self.run) from error
+            done = sorted(self._finished)
+            samples = self._joined().select(done) if done else None
+            raise UnfinishedError(str(error), done, samples, self.run) from error
         return self._joined()
 
     def run_each(self, report: Callable[[int, Samples], None]) -> None:
@@ -78,8 +79,9 @@ class Batch:
         self._run_searches(lambda index, draws: report(index, self.finish(draws, [index])))
 
     def _joined(self) -> Samples:
-        searches = sorted(self._finished)
-        return self.finish(Samples.cat([self._finished[index] for index in searches]), searches)
+        """A finished search stands in for any other, so that each input has all its repeats."""
+        searches, stand_in = [*range(len(self.keys))], self._finished[min(self._finished)]
+        return self.finish(Samples.cat(self._finished.get(index, stand_in) for index in searches), searches)
 
     def _run_searches(self, keep: Callable[[int, Samples], None]) -> None:
         """Only the requests run in other threads. The first failure is raised at once."""
