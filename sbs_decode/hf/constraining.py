@@ -15,7 +15,6 @@ from sbs_decode.errors import InputError, InputTypeError
 from sbs_decode.grammars.grammar import Grammar
 from sbs_decode.grammars.matching import GrammarConstraint
 from sbs_decode.hf import compat
-from sbs_decode.hf.generate.callbacks import allowed_mask
 from sbs_decode.hf.generate.catalogue import CatalogueConstraint
 from sbs_decode.hf.generate.request import Request, token_ids
 from sbs_decode.hf.generate.stateful import StatefulLogitsProcessor
@@ -106,21 +105,21 @@ class Restriction:
         if not all(each.needs_eos for each in self.grammars) and self.tokenizer is not None:
             request = replace(request, criteria=[*request.criteria, _Ending(self._matching(request))])
         if self.is_conditional:
-            return replace(
-                request, processors=[each for each in request.processors if not _is_catalogue(each)]
-            )
-        if self.grammar is None:
-            return request
-        # The mask comes first, so that an EOS which is forced at the length limit overrides it.
-        mask = self._catalogue(request) or _Masking(self._matching(request))
-        return replace(request, processors=[mask, *request.processors])
+            return replace(request, processors=[each for each in request.processors if not _is_listing(each)])
+        processors = [
+            _Masking(_Listing(each, request)) if _is_listing(each) else each for each in request.processors
+        ]
+        if self.grammar is not None:  # it comes first, so that an EOS forced at the length limit overrides it
+            processors.insert(0, self._catalogue(request) or _Masking(self._matching(request)))
+        return replace(request, processors=processors)
 
     def constraint(self, request: Request) -> Constraint | None:
         """What to condition on, if anything."""
         if not self.is_conditional:
             return None
-        functions = map(compat.allowed_tokens_function, filter(_is_catalogue, request.processors))
-        parts: list[Constraint] = [_Catalogue(function, request.prompts) for function in functions]
+        parts: list[Constraint] = [
+            _Listing(each, request) for each in request.processors if _is_listing(each)
+        ]
         if self.grammar is not None:
             parts.append(self._catalogue(request) or self._matching(request))
         if not parts:
@@ -168,7 +167,7 @@ def texts(request: Request, tokenizer: Any) -> Text:
 
 
 class _Masking(StatefulLogitsProcessor):
-    def __init__(self, constraint: GrammarConstraint) -> None:
+    def __init__(self, constraint: Any) -> None:
         self._constraint = constraint
 
     def start(self, index: int) -> Any:
@@ -190,12 +189,11 @@ class _Ending(_Masking):
         return torch.tensor([*map(self._constraint.ends_here, states)], device="cpu")
 
 
-@dataclass(frozen=True)
-class _Catalogue:
+class _Listing:
     """`prefix_allowed_tokens_fn`, with its two arguments as the state."""
 
-    function: Callable[[int, Tensor], list[int]]
-    prompts: Tensor
+    def __init__(self, processor: Any, request: Request) -> None:
+        self.function, self.prompts = compat.allowed_tokens_function(processor), request.prompts
 
     def start(self, index: int) -> tuple[int, Tensor]:
         return index, self.prompts[index]
@@ -204,7 +202,10 @@ class _Catalogue:
         return state[0], F.pad(state[1], (0, 1), value=token)
 
     def allowed(self, states: Sequence[tuple[int, Tensor]], vocab_size: int) -> Tensor:
-        return allowed_mask([self.function(*state) for state in states], vocab_size)
+        mask = torch.zeros(len(states), vocab_size, dtype=torch.bool, device="cpu")
+        for row, state in zip(mask, states, strict=True):
+            row[torch.as_tensor(self.function(*state), dtype=torch.long).cpu()] = True
+        return mask
 
     def is_complete(self, state: Any) -> bool:
         return True
@@ -228,5 +229,5 @@ class _AllOf:
         return all(part.is_complete(own) for part, own in zip(self.parts, state, strict=True))
 
 
-def _is_catalogue(processor: Any) -> bool:
+def _is_listing(processor: Any) -> bool:
     return type(processor) is PrefixConstrainedLogitsProcessor

@@ -9,6 +9,7 @@ from transformers import GenerationConfig, LogitsProcessor
 from sbs_decode.errors import InputError, UndefinedDistributionError, UnsupportedError
 from sbs_decode.hf import compat
 from sbs_decode.hf.digests import input_digests
+from sbs_decode.hf.generate.settings import WARPERS
 from sbs_decode.search.beam import select
 from sbs_decode.search.checks import check_count, check_temperature
 from sbs_decode.search.devices import float64_device
@@ -16,17 +17,6 @@ from sbs_decode.search.gumbel import Nodes
 from sbs_decode.search.noise import Seed, root_keys
 from sbs_decode.search.step import Step
 from sbs_decode.search.vocabulary import NextTokens
-
-_IGNORED_BY_BEAM_SEARCH = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "top_h",
-    "min_p",
-    "typical_p",
-    "epsilon_cutoff",
-    "eta_cutoff",
-)
 
 
 class StochasticBeamLogitsProcessor(LogitsProcessor):
@@ -114,7 +104,7 @@ class StochasticBeamLogitsProcessor(LogitsProcessor):
         in_force = {"temperature": self.temperature, "top_k": 0, "top_p": 1.0}
         ignored = [
             name
-            for name in _IGNORED_BY_BEAM_SEARCH
+            for name in WARPERS
             if getattr(config, name) not in (None, defaults.get(name), in_force.get(name))
         ]
         requirements = {

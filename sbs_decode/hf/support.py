@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from sbs_decode.hf.generate.settings import OFF_UNLESS_PASSED, WARPERS
 from sbs_decode.samples import Samples
 
 _IsAsStrict = Callable[[Any, Any], bool]
@@ -27,14 +28,7 @@ _RELATIVE_CUTS: dict[str, _IsAsStrict] = {
     **{name: lambda old, new: old == new for name in ("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")},
 }
 # Settings that change which tokens are the likeliest.
-_REORDERING = (
-    "encoder_repetition_penalty",
-    "exponential_decay_length_penalty",
-    "repetition_penalty",
-    "sequence_bias",
-    "watermarking_config",
-    *_FIXED_CUTS,
-)
+_REORDERING = (*OFF_UNLESS_PASSED.keys() - WARPERS.keys(), "sequence_bias", "callbacks", *_FIXED_CUTS)
 
 
 def uncovered(samples: Samples, target: dict[str, Any], is_same_model: Callable[[], bool]) -> str | None:
@@ -54,10 +48,7 @@ def uncovered(samples: Samples, target: dict[str, Any], is_same_model: Callable[
 
     if not (cuts := [name for name in _RELATIVE_CUTS if _is_set(drawn, name)]):
         return None
-    if (
-        any(target.get(name) != drawn.get(name) for name in (*_REORDERING, "callbacks"))
-        or not is_same_model()
-    ):
+    if any(target.get(name) != drawn.get(name) for name in _REORDERING) or not is_same_model():
         return f"`{cuts[0]}` keeps other tokens under the target's weights, inputs or settings"
     # Temperature leaves the order of the tokens alone, and a lower one narrows top-p and min-p.
     is_colder = target["temperature"] < drawn["temperature"] and set(cuts) <= {"top_k", "top_p", "min_p"}

@@ -9,7 +9,6 @@ import transformers
 from torch import Tensor
 from transformers.generation import logits_process
 
-from sbs_decode.hf import compat
 from sbs_decode.hf.generate import cuts
 from sbs_decode.hf.generate.catalogue import CatalogueConstraint
 from sbs_decode.hf.generate.request import Request
@@ -89,8 +88,6 @@ def adapt(callback: Any, request: Request, k: int) -> Callback:
         return _per_input(
             [_on_source(kind, setting, each) for each in _unpadded_sources(request)], _starts(request)
         )
-    if kind is transformers.PrefixConstrainedLogitsProcessor:
-        return _allow_only(compat.allowed_tokens_function(callback))
     return UserCallback(callback, request, k)
 
 
@@ -150,19 +147,3 @@ def _unpadded_sources(request: Request) -> list[Tensor]:
     if mask is None or mask.shape != request.sources.shape:
         return list(request.sources)
     return [source[is_text.bool()] for source, is_text in zip(request.sources, mask, strict=True)]
-
-
-def _allow_only(allowed_tokens: Callable[[int, Tensor], list[int]]) -> Callback:
-    def process(rows: Rows, scores: Tensor) -> Tensor:
-        prefixes = (ids[:length] for ids, length in zip(rows.ids, rows.lengths.tolist(), strict=True))
-        allowed = allowed_mask([*map(allowed_tokens, rows.inputs.tolist(), prefixes)], scores.shape[1])
-        return scores.masked_fill(~allowed.to(scores.device), -math.inf)
-
-    return process
-
-
-def allowed_mask(token_lists: list[list[int]], vocab_size: int) -> Tensor:
-    mask = torch.zeros(len(token_lists), vocab_size, dtype=torch.bool, device="cpu")
-    for row, tokens in zip(mask, token_lists, strict=True):
-        row[torch.as_tensor(tokens, dtype=torch.long).cpu()] = True
-    return mask

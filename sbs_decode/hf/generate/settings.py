@@ -10,9 +10,8 @@ from sbs_decode.errors import UnsupportedError, UnsupportedSettingError
 from sbs_decode.hf import compat
 from sbs_decode.search.checks import as_python, check_temperature
 
-# These apply only when the caller passes them. Taken from a checkpoint or from transformers' defaults,
-# they would silently change every estimate. Each stands with the value that turns it off.
-OFF_UNLESS_PASSED: dict[str, Any] = {
+# Each setting stands with the value that turns it off.
+WARPERS: dict[str, Any] = {
     "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,
@@ -21,6 +20,10 @@ OFF_UNLESS_PASSED: dict[str, Any] = {
     "typical_p": 1.0,
     "epsilon_cutoff": 0.0,
     "eta_cutoff": 0.0,
+}
+# These apply only when the caller passes them. Taken from a checkpoint or from transformers' defaults,
+# they would silently change every estimate.
+OFF_UNLESS_PASSED = WARPERS | {
     "repetition_penalty": 1.0,
     "encoder_repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
