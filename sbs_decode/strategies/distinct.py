@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from sbs_decode.samples import Samples
-from sbs_decode.search.distinct import Accept, Selection, Tally, Text
+from sbs_decode.search.distinct import Accept, Count, Selection, Tally, Text
 from sbs_decode.search.frontier import Frontier
 
 
@@ -21,7 +21,7 @@ def tally_for(
 ) -> Tally:
     """`earlier` holds the draws of a result under the same selection."""
     tally = Tally(selection, text, sizes, repeats, is_conditional, fits)
-    if earlier is not None:
+    if earlier is not None and selection.accept:
         for search, case in enumerate(zip(_sequences(earlier), earlier["key_ranks"].tolist(), strict=True)):
             tally.remember(search, *case)
     return tally
@@ -48,27 +48,29 @@ def count_keys(frontier: Frontier, tally: Tally) -> Samples:
             frontier.want(wanted)
         frontier.step()
     tree.drawn = frontier.leaves(kept, max(1, kept.max()))
-    drawn = _with_ranks(Samples.from_tree(tree, is_ordered=True), tally)
+    drawn = _with_ranks(Samples.from_tree(tree, is_ordered=True), tally.counts, tally.selection)
     return drawn.down_to([count.floor for count in tally.counts]) if tally.has_floor else drawn
 
 
-def count_draws(draws: Samples, tally: Tally) -> tuple[Samples, int]:
-    """Of the draws of one search, those that a new tally keeps, and how many more it wants."""
-    [sequences], [count] = _sequences(draws), tally.counts
+def count_draws(draws: Samples, tally: Tally, search: int, k: int) -> tuple[Samples, int]:
+    """Of all draws of one search, those that make up k keys, and how many more it wants."""
+    [sequences], unread = _sequences(draws), tally.counts[search]
     log_probs = draws.log_probs[0, : len(sequences)].tolist()
     gumbels = [*draws["gumbels"][0, : len(sequences)].tolist(), draws["threshold"].item()]
-    more = tally.read(0, sequences, log_probs, draws["log_unsampled_mass"].item(), gumbels)
-    return _with_ranks(draws.cut([len(count.ranks)]), tally), more
+    tally.counts[search] = count = Count(k)
+    more = tally.read(search, sequences, log_probs, draws["log_unsampled_mass"].item(), gumbels)
+    tally.counts[search] = unread  # or a long run would keep every text
+    return _with_ranks(draws.cut([len(count.ranks)]), [count], tally.selection), more
 
 
-def _with_ranks(draws: Samples, tally: Tally) -> Samples:
+def _with_ranks(draws: Samples, counts: list[Count], selection: Selection) -> Samples:
     """`Samples.by_key` turns the result into rows."""
-    ranks = [count.ranks + [-1] * (draws.valid.shape[1] - len(count.ranks)) for count in tally.counts]
+    ranks = [count.ranks + [-1] * (draws.valid.shape[1] - len(count.ranks)) for count in counts]
     return replace(
         draws,
         key_ranks=draws.lengths.new_tensor(ranks),
-        keys_wanted=draws.lengths.new_tensor([count.k for count in tally.counts]),
-        settings=draws.settings | tally.selection.settings,
+        keys_wanted=draws.lengths.new_tensor([count.k for count in counts]),
+        settings=draws.settings | selection.settings,
     )
 
 

@@ -3,16 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cache
 from multiprocessing.pool import ThreadPool
 from queue import SimpleQueue
-from typing import Any, cast
+from typing import Any
 
 from sbs_decode.errors import ChangedModelError, EngineError, UnfinishedError
 from sbs_decode.samples import Samples
 from sbs_decode.search.checks import check_count, check_k
-from sbs_decode.search.distinct import Selection, Text, takes_index
+from sbs_decode.search.distinct import Selection, Text
 from sbs_decode.search.noise import Seed, root_keys
 from sbs_decode.strategies.distinct import count_draws, tally_for
 from sbs_decode.strategies.rounds.interface import Continue, Request
@@ -59,10 +59,7 @@ class Batch:
     def __post_init__(self) -> None:
         self._finished: dict[int, Samples] = {}
         self._running: dict[int, tuple[Rounds[Samples], list[Request]]] = {}
-        # All walks through the draws share these, so that a user's function sees each text once.
-        self._functions: dict[str, Any] = {
-            name: cache(value) for name, value in vars(self.selection).items() if callable(value)
-        }
+        self._tally = tally_for(self.selection, self.text, self.sizes, self.repeats, earlier=self.earlier)
 
     def run(self) -> Samples:
         """After an `UnfinishedError`, another call goes on from where each search stopped."""
@@ -127,33 +124,19 @@ class Batch:
         wanted = self.selection.first_round(size)
         while wanted:
             yield from search.grow(wanted)
-            draws, wanted = self._walk(search, size, self.selection, earlier)
+            draws, more = count_draws(as_samples(search), self._tally, index, size)
+            wanted = more and len(search.leaves) + more
         return draws
 
     def _resumed(self, index: int, earlier: Samples) -> Rounds[Search]:
         """The earlier draws stopped because the next had a new key. That one is gone, so it is drawn again
         until they would stop at the same place. Any other would give the old keys a second chance."""
-        count = int(earlier.valid.sum())
-        selection = replace(self.selection, max_draws=earlier.settings["max_draws"])
+        count, tally = int(earlier.valid.sum()), copy(self._tally)  # it shares the verdicts and keys
+        tally.selection = replace(self.selection, max_draws=earlier.settings["max_draws"])
         for attempt in range(_MAX_ATTEMPTS):
             search = Search(index // self.repeats, self.keys[index] + attempt, earlier)
             yield from search.grow(count + 1)
-            draws, _ = self._walk(search, int(earlier["keys_wanted"]), selection, earlier)
+            draws, _ = count_draws(as_samples(search), tally, index, int(earlier["keys_wanted"]))
             if draws.valid.sum() <= count:
                 return search
         raise ChangedModelError
-
-    def _walk(
-        self, search: Search, k: int, selection: Selection, earlier: Samples | None
-    ) -> tuple[Samples, int]:
-        """The draws that make up k keys, and the size that the search must grow to first, or 0."""
-        selection = replace(selection, **self._functions)
-        if accept := selection.accept:  # the tally knows this input as number 0
-            selection = replace(selection, accept=lambda _, text: accept(search.input, text))
-        if takes_index(key := cast(Any, selection.distinct_by)):
-            selection = replace(selection, distinct_by=lambda text: key(search.input, text))
-        tally = tally_for(
-            selection, lambda _, tokens: self.text(search.input, tokens), [k], 1, earlier=earlier
-        )
-        draws, more = count_draws(as_samples(search), tally)
-        return draws, more and len(search.leaves) + more
