@@ -10,16 +10,13 @@ diversity:
   sizes: [5, 10, 20]
   temperatures: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8]
   penalties: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8]
-  batch_size: 2
+  batch_size: 4
 estimation:
-  sentences: 3
-  min_words: 10
-  max_words: 12
-  temperatures: [0.05, 0.1, 0.2, 0.5]
-  sizes: [1, 2, 3, 5, 10, 20, 50, 100, 250]
-  repetitions: 100
-  reference_size: 500
-  reference_repetitions: 10
-  other_strategies:
-    systematic_beam: [5, 10, 20, 50]
-    conditional_poisson_beam: [5, 10, 20, 50]
+  sentences: 30
+  min_words: 15
+  max_words: 20
+  temperatures: [0.1, 0.2, 0.5]
+  sizes: [1, 2, 3, 5, 10, 20, 50]
+  repetitions: 10
+  reference_size: 150
+  reference_repetitions: 2

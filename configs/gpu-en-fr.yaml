@@ -6,6 +6,7 @@ data:
   dataset: wmt/wmt14
   languages: en-fr
 estimation:
+  sentences: 30
   reference_repetitions: 100
   other_strategies:
     systematic_beam: [1, 2, 3, 5, 10, 20, 50, 100, 250]

@@ -9,6 +9,8 @@ diversity:
   sizes: [3, 5]
   temperatures: [0.2, 0.8]
   penalties: [0.2, 0.8]
+  top_p: [0.5, 0.9]
+  epsilon: [0.02, 0.2]
   batch_size: 4
 estimation:
   sentences: 1

@@ -25,9 +25,11 @@ Count = Annotated[int, Field(ge=1)]
 Size = Annotated[int, Field(ge=1, le=MAX_K)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(gt=0, lt=1)]
 Grid = Annotated[list[Item], Field(min_length=1), AfterValidator(lambda values: sorted(set(values)))]
 
 _TENTHS = [step / 10 for step in range(1, 9)]
+_SHOWN = ["monte_carlo", "importance", "normalized", "default", "beam", "beam_normalized"]
 
 
 class _Section(BaseModel):
@@ -67,11 +69,14 @@ class Diversity(_Section):
     sizes: Grid[Size] = [5, 10, 20]
     temperatures: Grid[Positive] = _TENTHS
     penalties: Grid[Penalty] = _TENTHS
+    top_p: Grid[Share] | None = None
+    epsilon: Grid[Share] | None = None
     batch_size: Count | None = None
 
 
 class Estimation(_Section):
     sentences: Count = 3
+    lines: Grid[Count] | None = None
     min_words: Count = 14
     max_words: Count = 16
     temperatures: Grid[Positive] = [0.05, 0.1, 0.2, 0.5]
@@ -80,11 +85,20 @@ class Estimation(_Section):
     reference_size: Size = 1000
     reference_repetitions: Annotated[int, Field(ge=2)] = 10
     other_strategies: dict[Annotated[str, AfterValidator(_other_strategy)], Grid[Size]] = {}
+    estimators: Annotated[list[str], Field(min_length=1)] = _SHOWN
+
+    @model_validator(mode="after")
+    def _shows_only_what_runs(self) -> Self:
+        others = [f"{name}{end}" for name in self.other_strategies for end in ("", "_normalized")]
+        if unknown := set(self.estimators) - set(known := [*_SHOWN, "unordered_set", *others]):
+            raise InputError(f"`estimators` has {min(unknown)}, and this run has only {', '.join(known)}")
+        return self
 
 
 class Config(_Section):
     model: str
     prefix: str = ""
+    chat: bool = False
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     seed: int = 0
     settings: dict[str, Any] = {}

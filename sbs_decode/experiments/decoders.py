@@ -1,77 +1,79 @@
 """Many decoders in one search, so that a prefix which several of them reach is run through the model once."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from transformers import EpsilonLogitsWarper
 
-from sbs_decode.errors import InputError
+from sbs_decode.hf.generate.cuts import top_p
 from sbs_decode.samples import Samples
 from sbs_decode.search.beam import beam_search, select
 from sbs_decode.search.engine import Engine
 from sbs_decode.search.gumbel import Nodes
-from sbs_decode.search.noise import root_keys
 from sbs_decode.search.step import Policy, Step
 from sbs_decode.search.vocabulary import NextTokens
-from sbs_decode.strategies.baselines import hamming_groups, independent_draws, likeliest_prefixes
+from sbs_decode.strategies.baselines import hamming_groups, likeliest_prefixes
+
+CUTS: dict[str, Callable[[Any, float], Tensor]] = {
+    "top_p": top_p,
+    "epsilon": lambda logits, epsilon: EpsilonLogitsWarper(epsilon)(logits, logits),  # it reads no ids
+}
 
 
 class Decoder(NamedTuple):
-    method: str
-    """`beam`, `sampling`, `stochastic_beam` or `diverse_beam`."""
     k: int
+    method: str
+    """`beam`, `diverse_beam` or `stochastic_beam`. One of the `CUTS` is a stochastic beam under that cut."""
     temperature: float = 1.0
     penalty: float = 0.0
-
-    def policy(self, seeds: Sequence[int], repeats: int = 1) -> Policy:
-        match self.method:
-            case "beam":
-                return likeliest_prefixes
-            case "diverse_beam":
-                return hamming_groups(self.penalty)
-            case "sampling":
-                return independent_draws(root_keys(seeds, len(seeds), repeats * self.k))
-            case "stochastic_beam":
-                return select
-        raise InputError(f"unknown method {self.method!r}")
+    cutoff: float = 0.0
 
 
-def decode_together(engine: Engine, decoders: Sequence[Decoder], seeds: Sequence[int]) -> Samples:
-    """For each input and its seed, one search per decoder, with empty slots after the decoder's own k."""
-    policies = [decoder.policy(seeds) for decoder in decoders]
-    width, count = max(decoder.k for decoder in decoders), len(decoders)
+def decode_together(decoders: Sequence[Decoder], engine: Engine, noise_keys: Tensor, width: int) -> Samples:
+    """A search per input and decoder, with empty slots after its own k. An input's searches share noise."""
+    searches, scratch = [*decoders] * len(noise_keys), torch.empty(0)
 
     def policy(beam: Nodes, next_tokens: NextTokens) -> Step:
-        rows = next_tokens.rows.unflatten(0, (-1, count))
-        steps = {}
-        for temperature in {decoder.temperature for decoder in decoders}:
-            members = [i for i, decoder in enumerate(decoders) if decoder.temperature == temperature]
-            tempered = _tempered(next_tokens, rows[:, members], temperature)
-            for i, own_rows in zip(members, tempered.rows.unbind(1), strict=True):
-                k = decoders[i].k
-                own_beam = Nodes(*(field[i::count, :k] for field in beam))
-                step = policies[i](own_beam, tempered.for_rows(own_rows[:, :k]))
-                steps[i] = [_widened(field, width) for field in (*step.nodes, step.parents, step.tokens)]
-        fields = zip(*(steps[i] for i in range(count)), strict=True)
-        *nodes, parents, tokens = (torch.stack(field, 1).flatten(0, 1) for field in fields)
-        return Step(Nodes(*nodes), parents, tokens)
+        nonlocal scratch  # kept, since a CPU takes longer to map fresh pages than to fill them
+        next_tokens = _reshaped(next_tokens, searches, scratch)
+        rows, scratch = next_tokens.rows, next_tokens.logits
+        # Searches with the same policy take their step at once, and those that have ended take none.
+        groups: dict[tuple[int, str], list[int]] = {}
+        for search in (rows >= 0).any(1).nonzero()[:, 0].tolist():
+            groups.setdefault(searches[search][:2], []).append(search)
+        slots = torch.arange(width, device=rows.device).repeat(len(rows), 1)
+        whole = Step(Nodes(*map(torch.clone, beam)), slots, torch.zeros_like(slots))
+        for (k, method), members in groups.items():
+            penalties = beam.log_probs.new_tensor([searches[search].penalty for search in members])
+            policies: dict[str, Policy] = {
+                "beam": likeliest_prefixes,
+                "diverse_beam": hamming_groups(penalties),
+            }
+            own = rows.new_tensor(members), slice(k)
+            nodes = Nodes(*(field[own] for field in beam))
+            step = policies.get(method, select)(nodes, next_tokens.for_rows(rows[own]))
+            for field, part in zip((*whole.nodes, *whole[1:3]), (*step.nodes, *step[1:3]), strict=True):
+                field[own] = part
+        return whole
 
-    noise_keys = root_keys(seeds, len(seeds)).expand(-1, count)
-    return Samples.from_tree(beam_search(engine, noise_keys, width, policy))
-
-
-def _tempered(next_tokens: NextTokens, rows: Tensor, temperature: float) -> NextTokens:
-    """The distributions after `rows` alone, at another temperature."""
-    if temperature == next_tokens.temperature:
-        return next_tokens.for_rows(rows)
-    used, renumbered = rows.clamp(min=0).unique(return_inverse=True)
-    logits = next_tokens.logits.index_select(0, used.to(next_tokens.logits.device))
-    renumbered = renumbered.masked_fill(rows < 0, -1)
-    return NextTokens(logits, renumbered, temperature, next_tokens.depth, next_tokens.blocks)
+    return Samples.from_tree(beam_search(engine, noise_keys[:, :1].expand(-1, len(decoders)), width, policy))
 
 
-def _widened(field: Tensor, width: int) -> Tensor:
-    return F.pad(field, (0, width - field.shape[1]), value=-math.inf if field.is_floating_point() else 0)
+def _reshaped(next_tokens: NextTokens, searches: Sequence[Decoder], scratch: Tensor) -> NextTokens:
+    """Each search's own distributions, with one row for each distinct temperature, cut and prefix."""
+    own = [(each.temperature, CUTS.get(each.method), each.cutoff) for each in searches]
+    shapes, rows, count = [*dict.fromkeys(own)], next_tokens.rows.clone(), len(next_tokens.logits)
+    pairs, is_open = rows + count * rows.new_tensor([*map(shapes.index, own)])[:, None], rows >= 0
+    pairs, rows[is_open] = pairs[is_open].unique(return_inverse=True)
+    source = next_tokens.logits.to(torch.promote_types(next_tokens.logits.dtype, torch.float32))
+    logits = torch.index_select(
+        source, 0, (pairs % count).to(source.device), out=scratch.resize_(0).to(source)
+    )
+    parts = logits.split((pairs // count).bincount(minlength=len(shapes)).tolist())
+    for part, (temperature, cut, cutoff) in zip(parts, shapes, strict=True):
+        part.div_(temperature)
+        if cut and len(part):
+            part.copy_(cut(part, cutoff))
+    return NextTokens(logits, rows, 1.0, next_tokens.depth, next_tokens.blocks)

@@ -26,5 +26,5 @@ class Experiment(NamedTuple):
     progress_label: str
     choose: Callable[[Sequence[Sentence], Config], list[Sentence]]
     tasks: Callable[[Sequence[Sentence], Translator, Config], list[Task]]
-    report: Callable[[list[Result], Record, str, Path], list[Path]]
-    """Given BLEU's tokenizer, writes tables and figures into a folder, and returns their paths."""
+    report: Callable[[list[Result], Record, str, Config], list[Path]]
+    """Given BLEU's tokenizer, writes tables and figures into `config.out`, and returns their paths."""

@@ -15,22 +15,19 @@ from sbs_decode.experiments.store import Record
 Row = dict[str, Any]
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
-COLORS = {
-    "black": "#000000",
-    "blue": "#0072B2",
-    "green": "#009E73",
-    "orange": "#E69F00",
-    "purple": "#CC79A7",
-    "red": "#D55E00",
-    "sky": "#56B4E9",
-}
+BLUE, GREEN, ORANGE, PURPLE, RED, SKY = "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#D55E00", "#56B4E9"
+_PAGE_INCHES = 6.75
 _STYLE: Any = {
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,
+    "axes.titlesize": "medium",
+    "font.size": 7.5,
     "grid.alpha": 0.25,
-    "legend.frameon": False,
-    "savefig.dpi": 120,
+    "lines.linewidth": 1,
+    "lines.markersize": 2.5,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "savefig.dpi": 200,
 }
 
 
@@ -50,12 +47,19 @@ def central_95(values: np.ndarray) -> np.ndarray:
     return np.percentile(values, [2.5, 97.5])
 
 
-def caption(record: Record, tokenize: str, summary: Sequence[Row]) -> str:
-    """The model, how BLEU was computed, and how many outputs were cut off."""
+def page_wide(rows: int, columns: int, **sharing: Any) -> Any:
+    """Panels `[rows, columns]` whose text is of a paper's size at the full width of its page."""
+    figure = Figure(figsize=(max(_PAGE_INCHES, 1.5 * columns), 1.55 * rows + 0.8), layout="constrained")
+    return figure.subplots(rows, columns, squeeze=False, **sharing)
+
+
+def save_caption(text: str, record: Record, tokenize: str, summary: Sequence[Row], folder: Path) -> Path:
+    """What a caption needs: `text`, the model, how BLEU was computed, and how many outputs were cut off."""
     signature = sentence_scores([[""]], [""], tokenize=tokenize).signature
-    model = record["config"]["model"].replace("$", r"\$")  # matplotlib reads $...$ as mathematics
-    cut = column(summary, "truncated").max()
-    return f"Model: {model}. BLEU: {signature}\nAt most {cut:.1%} of a method's outputs were cut off."
+    text += f"\nModel: {record['config']['model']}. BLEU: {signature}\n"
+    text += f"At most {column(summary, 'truncated').max():.1%} of a method's outputs were cut off.\n"
+    (path := folder / f"{record['experiment']}.caption").write_text(text, encoding="utf-8")
+    return path
 
 
 def save_table(rows: Sequence[Row], path: Path) -> Path:
@@ -69,9 +73,13 @@ def save_table(rows: Sequence[Row], path: Path) -> Path:
 
 
 def save_figure(draw: Callable[[], Figure], stem: Path) -> list[Path]:
+    """Draw in the common style, with the legend of the first panel above them all."""
     png, pdf = stem.with_suffix(".png"), stem.with_suffix(".pdf")
     with matplotlib.rc_context(_STYLE):
         figure = draw()
+        handles, labels = figure.axes[0].get_legend_handles_labels()
+        columns = 3 if len(labels) % 3 == 0 or len(labels) > 4 else 4
+        figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
         figure.savefig(png)
         figure.savefig(pdf, metadata={"CreationDate": None})  # the same results give the same bytes
     return [png, pdf]

@@ -33,14 +33,14 @@ def decode(experiment: Experiment, config: Config) -> bool:
         # References that BLEU cannot split are refused now rather than after hours of decoding.
         choose_tokenizer({sentence.line: [sentence.reference] for sentence in sentences}, target)
         model = TextModel.load(config.model, processes.device(), config.dtype, source, target)
-        settings = model.configure(config.settings)
+        settings = model.configure(config.settings, config.chat)
         identity = _identity(config, experiment.name, sentences, model)
         processes.check_same(identity)
         store, is_main = Store(Path(config.out), experiment.name), processes.is_main
         with store.locked() if is_main else nullcontext():
             finished = processes.from_main(store.finished(identity) if is_main else set())
             free_bytes = min(processes.gather(free_memory(model.model.device)))
-            tasks = experiment.tasks(sentences, Translator(model, config.prefix, free_bytes), config)
+            tasks = experiment.tasks(sentences, Translator(model, config, free_bytes), config)
             processes.check_same({"the split into batches": digest([task.ids for task in tasks])})
             # A task that was stored in part is run whole, so that it rounds as it would have the first time.
             pending = [task for task in tasks if not finished.issuperset(task.ids)]
@@ -73,19 +73,20 @@ def report(experiment: Experiment, config: Config) -> list[Path]:
     if language == "fr":  # the default, which a run on files may have left in place by mistake
         language = config.data.stated_languages[1] or language
     with naming_file(store.folder):
-        return experiment.report(results, record, choose_tokenizer(references, language), store.folder)
+        return experiment.report(results, record, choose_tokenizer(references, language), config)
 
 
 def _identity(config: Config, experiment: str, sentences: Sequence[Sentence], model: TextModel) -> Record:
-    """A run may add only to results with the same identity, which leaves out paths and batch sizes."""
+    """A run may add only to results with the same identity, which holds only what decides them."""
     return {
         "model_revision": model_revision(config.model),
         "sentences_digest": digest(sentences),
         "languages": config.data.languages,
         "language_tags": list(model.languages) if any(model.languages) else None,
         "settings": config.settings or None,
+        "chat": config.chat or None,
         **config.model_dump(include={"prefix", "dtype", "seed"}),
-        **getattr(config, experiment).model_dump(exclude={"batch_size"}),
+        **getattr(config, experiment).model_dump(exclude={"batch_size", "estimators"}),
     }
 
 

@@ -46,7 +46,7 @@ class Store:
                 raise InputError(f"{self.folder} holds a different run ({changes}): choose another `out`")
         else:
             for path in self.folder.glob(f"{self.results_path.stem}*"):
-                if path.suffix in (".csv", ".png", ".pdf"):
+                if path.suffix in (".csv", ".png", ".pdf", ".caption"):
                     raise InputError(f"{path} belongs to no run in its folder: choose another `out`")
         return ids
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from random import Random
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from sbs_decode.experiments.config import Config
 from sbs_decode.experiments.data import Sentence
 from sbs_decode.hf.sampling import sample
 from sbs_decode.jobs.model import Prompt, TextModel, naming_lines
@@ -16,6 +18,7 @@ from sbs_decode.search.engine import Engine, Rules
 from sbs_decode.search.prefixes import Trie
 from sbs_decode.search.table import Array
 from sbs_decode.strategies import Strategy
+from sbs_decode.strategies.baselines import with_replacement
 
 
 @dataclass
@@ -35,7 +38,7 @@ class _Limited:
 @dataclass
 class Translator:
     text_model: TextModel
-    prefix: str
+    config: Config
     free_bytes: int
     """Of the fullest accelerator, or 0 on a CPU."""
 
@@ -43,7 +46,7 @@ class Translator:
         lines, sources, references = zip(*sentences, strict=True)
         targets = self.text_model.tokenizer(text_target=list(references), verbose=False).input_ids
         self._reference_lengths = dict(zip(lines, map(len, targets), strict=True))
-        return self.text_model.encode(sources, self.prefix, lines=lines)
+        return self.text_model.encode(sources, self.config.prefix, lines=lines, chat=self.config.chat)
 
     def length_limit(self, prompt: Prompt) -> int:
         """Room for a translation, but not for a model that repeats itself without end."""
@@ -89,6 +92,12 @@ class Translator:
             }
             for search, valid in enumerate(samples.valid)
         ]
+
+
+def ordinary_sample(rows: dict[str, list[Any]], k: int, seed: int | str) -> dict[str, list[Any]]:
+    """The described rows of k independent draws, from those of a stochastic beam."""
+    draws = with_replacement(rows["log_probs"], k, Random(seed))
+    return {name: [values[draw] for draw in draws] for name, values in rows.items()}
 
 
 def share_texts(searches: Sequence[dict[str, Any]]) -> list[str]:

@@ -51,6 +51,11 @@ def test_the_smoke_config_finds_its_sentences():
         (MINIMAL + "estimation: {temperatures: [0]}", "estimation.temperatures: input should be greater"),
         (MINIMAL + "estimation: {other_strategies: {greedy: [1]}}", "unknown strategy 'greedy'"),
         (MINIMAL + "estimation: {other_strategies: {stochastic_beam: [1]}}", "always runs"),
+        (
+            MINIMAL + "estimation: {estimators: [systematic_beam]}",
+            "has systematic_beam, and this run has only",
+        ),
+        (MINIMAL + "diversity: {top_p: [90]}", "diversity.top_p: input should be less than 1"),
         (MINIMAL + "estimation: 3", "estimation must be a section of keys"),
         (MINIMAL + "model: n", "line 4: model is given twice"),
         (MINIMAL + "prefix: English: French", "line 4: mapping values are not allowed"),
@@ -144,3 +149,9 @@ def test_estimation_takes_sentences_of_the_wanted_length(tmp_path):
     ]
     with pytest.raises(ValueError, match="2 of the 15 sentences have 14 to 16 words"):
         estimation.choose(sentences[:15], config_from(tmp_path, MINIMAL))
+
+
+def test_estimation_takes_the_lines_that_are_named(tmp_path):
+    assert estimation.choose(PAIRS, config_from(tmp_path, MINIMAL + "estimation: {lines: [2]}")) == PAIRS[1:]
+    with pytest.raises(ValueError, match="no sentence on line 3"):
+        estimation.choose(PAIRS, config_from(tmp_path, MINIMAL + "estimation: {lines: [2, 3]}"))

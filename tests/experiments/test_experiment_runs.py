@@ -8,7 +8,8 @@ import re
 import pytest
 import torch
 from launching import accelerate_launch
-from tiny_runs import SOURCES, Project, rounded, save_model
+from tiny_runs import SOURCES, WORDS, Project, rounded, save_model
+from transformers import AutoModelForCausalLM
 
 from sbs_decode.experiments.store import Store
 from sbs_decode.experiments.translator import Translator
@@ -48,6 +49,7 @@ def test_both_experiments_write_into_the_folder_itself(finished):
     assert all(files[f"{name}.pdf"].startswith(b"%PDF") for name in figures)
     assert len(finished.table("diversity")) == 2 * (3 * 2 + 1)
     assert [result["source"] for result in finished.results("diversity")] == SOURCES
+    assert files["diversity.caption"].startswith(b"Means over 7 sentences.")
     record = json.loads(files["diversity.run.json"])
     assert record["format_version"] == 1
     assert record["identity"]["model_revision"].startswith("sha256:")
@@ -155,6 +157,48 @@ def test_generation_settings_are_recorded_and_can_be_set(project, finished):
         for each in (finished, project)
     ]
     assert shortest == [1, 6]
+
+
+def test_top_p_and_epsilon_sampling_join_the_tables_and_change_no_other_method(project, finished):
+    project.configure(out="cuts", diversity={"top_p": [0.01, 0.9], "epsilon": [0.99]})
+    assert project.run("diversity") == 0
+    project.out = project.folder / "cuts"
+    rows = {(row["method"], row["cutoff"]): row for row in project.table("diversity") if row["k"] == "4"}
+    for greedy in (rows["top_p", "0.01"], rows["epsilon", "0.99"]):
+        assert greedy["min_bleu"] == greedy["max_bleu"]
+        assert float(greedy["diversity"]) < float(rows["top_p", "0.9"]["diversity"])
+    assert [row for row in project.table("diversity") if row["cutoff"] == "0"] == finished.table("diversity")
+
+
+def test_a_chat_model_gets_each_sentence_through_its_template(project, capsys):
+    project.configure(out="chat", chat=True, prefix="red ")
+    assert project.run("diversity") == 1
+    assert "`chat` needs a model with a chat template" in capsys.readouterr().err
+
+    template = "dog {{ messages[0].content }}{% if add_generation_prompt %} blue{% endif %}"
+    folder = save_model(project.folder / "model", chat_template=template)
+    assert [project.run(name, "--model", folder) for name in EXPERIMENTS] == [0, 0]
+    project.out, model = project.folder / "chat", AutoModelForCausalLM.from_pretrained(folder)
+    for result in project.results("diversity"):
+        greedy = result["searches"][-1]  # the first group of Diverse Beam Search
+        prompt = torch.tensor([[*map(WORDS.index, f"dog red {result['source']} blue".split())]])
+        ids = model.generate(prompt, max_new_tokens=result["length_limit"], do_sample=False)
+        log_probs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+        assert greedy["log_probs"][0] == pytest.approx(
+            log_probs[prompt.shape[1] - 1 :].sum().item(), abs=1e-3
+        )
+
+
+def test_choosing_other_estimators_only_redraws(project, finished, monkeypatch):
+    figures = []
+    monkeypatch.setattr(
+        "sbs_decode.experiments.estimation.save_figure", lambda draw, _: figures.append(draw()) or []
+    )
+    project.configure(estimation={"estimators": ["systematic_beam", "default"]})
+    assert project.run("estimation") == 0
+    assert project.files() == finished.files()
+    labels = [figure.axes[0].get_legend_handles_labels()[1] for figure in figures]
+    assert labels == [["Systematic beam", "Stochastic beam, our default"]] * 3
 
 
 def test_other_weights_leave_a_run_untouched(project, finished, capsys):

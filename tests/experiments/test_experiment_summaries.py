@@ -10,7 +10,8 @@ from tiny_runs import WORDS, Project, save_model
 from toys import model_distribution
 from transformers import AutoModelForSeq2SeqLM
 
-from sbs_decode.experiments.diversity.measures import Point, measure, ngram_diversity
+from sbs_decode.experiments.decoders import Decoder
+from sbs_decode.experiments.diversity.measures import measure, ngram_diversity
 from sbs_decode.experiments.diversity.summary import Bootstrap
 from sbs_decode.experiments.estimation.summary import summarize
 from sbs_decode.experiments.reporting import where
@@ -94,10 +95,10 @@ def test_comparisons_follow_the_curve_and_pair_the_sentences():
 
     bootstrap = Bootstrap(
         {
-            Point(5, "stochastic_beam", 0.1, 0): sentences(0.2, 40),
-            Point(5, "stochastic_beam", 0.5, 0): sentences(0.6, 20),
-            Point(5, "sampling", 0.5, 0): sentences(0.1, 30),
-            Point(5, "diverse_beam", 1, 0.3): sentences(0.3, 33),
+            Decoder(5, "stochastic_beam", 0.1, 0): sentences(0.2, 40),
+            Decoder(5, "stochastic_beam", 0.5, 0): sentences(0.6, 20),
+            Decoder(5, "sampling", 0.5, 0): sentences(0.1, 30),
+            Decoder(5, "diverse_beam", 1, 0.3): sentences(0.3, 33),
         }
     )
     row = bootstrap.summary()[0]

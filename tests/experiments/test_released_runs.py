@@ -26,6 +26,14 @@ def results(path):
     return {result["id"]: result for result in map(json.loads, Path(path).read_text().splitlines())}
 
 
+def beams(result):
+    return [
+        [each["method"], each["log_probs"], [result["texts"][output] for output in each["outputs"]]]
+        for each in result["searches"]
+        if each["method"] != "sampling"
+    ]
+
+
 def table(path):
     def cell(text):
         return text if not text or text[0].isalpha() else float(text)
@@ -62,5 +70,5 @@ def test_a_released_run_on_chinese_files_is_redrawn_once_its_language_is_given(c
 def test_a_new_run_keeps_eos_as_text_and_makes_room_for_a_long_reference():
     assert main(["diversity", "config.yaml", "--out", "new"]) == 0
     released, new = results("out/diversity.jsonl"), results("new/diversity.jsonl")
-    assert [key for key in sorted(new) if new[key] != rounded(released[key])] == ["2", "4"]
+    assert [key for key in sorted(new) if beams(new[key]) != rounded(beams(released[key]))] == ["2", "4"]
     assert (released["4"]["length_limit"], new["4"]["length_limit"]) == (14, 2 * 17 + 10)

@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from toys import tiny_t5
+from toys import tiny_llama, tiny_t5
 from transformers import PreTrainedTokenizerFast
 
 from sbs_decode.cli import main
@@ -33,13 +33,18 @@ SETTINGS = {
 }
 
 
-def save_model(folder, seed=0):
+def save_model(folder, seed=0, chat_template=None):
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     words.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    special = {
+        "pad_token": "<pad>",
+        "eos_token": "</s>",
+        "unk_token": "<unk>",
+        "chat_template": chat_template,
+    }
     PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=64, **special).save_pretrained(folder)
-    tiny_t5(len(WORDS), seed).save_pretrained(folder)
+    (tiny_llama if chat_template else tiny_t5)(len(WORDS), seed).save_pretrained(folder)
     return folder
 
 

@@ -1,16 +1,16 @@
 """Translate each sentence with every method at every setting."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from sbs_decode.experiments.config import Config, Diversity
 from sbs_decode.experiments.data import Sentence, spread
-from sbs_decode.experiments.decoders import Decoder, decode_together
+from sbs_decode.experiments.decoders import CUTS, Decoder, decode_together
 from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
-from sbs_decode.experiments.translator import Translator, share_texts
+from sbs_decode.experiments.translator import Translator, ordinary_sample, share_texts
 from sbs_decode.jobs.memory import Halving, inputs_that_fit
-from sbs_decode.jobs.model import Prompt, batches, line_seed
+from sbs_decode.jobs.model import Prompt, line_seed
 
 _SMALLEST_BATCH = 2
 
@@ -23,31 +23,25 @@ def grid(settings: Diversity) -> list[Decoder]:
     """Only beam search needs a run for each k. With the other methods, the first k rows are that run."""
     widest = max(settings.sizes)
     return [
-        *(Decoder("beam", k, temperature) for temperature in settings.temperatures for k in settings.sizes),
-        *(Decoder("sampling", widest, temperature) for temperature in settings.temperatures),
-        *(Decoder("stochastic_beam", widest, temperature) for temperature in settings.temperatures),
-        *(Decoder("diverse_beam", widest, penalty=penalty) for penalty in settings.penalties),
+        *(Decoder(k, "beam", temperature) for temperature in settings.temperatures for k in settings.sizes),
+        *(Decoder(widest, "stochastic_beam", temperature) for temperature in settings.temperatures),
+        *(Decoder(widest, "diverse_beam", penalty=penalty) for penalty in settings.penalties),
+        *(Decoder(widest, cut, cutoff=cutoff) for cut in CUTS for cutoff in getattr(settings, cut) or ()),
     ]
 
 
 def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config) -> list[Task]:
     by_line = {sentence.line: sentence for sentence in sentences}
-    decoders = grid(config.diversity)
-    width = max(config.diversity.sizes)
+    decoders, width = grid(config.diversity), max(config.diversity.sizes)
 
     @Halving
     def translate(batch: Sequence[Prompt]) -> list[Result]:
         seeds = [line_seed(config.seed, prompt.line) for prompt in batch]
-        samples = translator.search(
-            batch,
-            lambda engine, keys, k: decode_together(engine, decoders, seeds),
-            k=width,
-            repeats=len(decoders),
-            seed=seeds,
-        )
+        strategy = partial(decode_together, decoders)
+        samples = translator.search(batch, strategy, k=width, repeats=len(decoders), seed=seeds)
         described, results = iter(translator.describe(samples)), []
-        for prompt in batch:
-            searches = [decoder._asdict() | next(described) for decoder in decoders]
+        for prompt, seed in zip(batch, seeds, strict=True):
+            searches = [each for decoder in decoders for each in _searches(decoder, next(described), seed)]
             texts = share_texts(searches)
             results.append(
                 {"id": str(prompt.line), **by_line[prompt.line]._asdict()}
@@ -55,21 +49,27 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
             )
         return results
 
-    prompts = sorted(translator.encode(sentences), key=lambda prompt: len(prompt.ids))
-    tokens = len(prompts[-1].ids) + translator.length_limit(prompts[-1])
-    fitting = inputs_that_fit(
-        translator.text_model.model, translator.free_bytes, len(decoders) * width, tokens
-    )
+    # With the longest first, a lack of memory shows at once, and the tasks of a round are alike.
+    prompts = sorted(translator.encode(sentences), key=lambda prompt: -len(prompt.ids))
+    model, tokens = translator.text_model.model, len(prompts[0].ids) + translator.length_limit(prompts[0])
+    fitting = inputs_that_fit(model, translator.free_bytes, len(decoders) * width, tokens)
     size = config.diversity.batch_size or max(_SMALLEST_BATCH, fitting)
-    if translator.text_model.model.generation_config.min_length:  # it would count the prompts' padding
+    if model.generation_config.min_length:  # it would count the prompts' padding
         size = 1
-    found = [
+    return [
         Task(
             [str(each.line) for each in batch],
             sum(len(each.ids) for each in batch),
             partial(translate, batch),
         )
-        for batch in batches(prompts, width, size)
+        for batch in (prompts[start : start + size] for start in range(0, len(prompts), size))
     ]
-    # With the longest first, a lack of memory shows at once, and the tasks of a round are alike.
-    return sorted(found, key=lambda task: -task.work)
+
+
+def _searches(decoder: Decoder, rows: Result, seed: int) -> Iterator[Result]:
+    """Every kind of ordinary sampling is read off a stochastic beam, and so costs no pass of its own."""
+    if decoder.method in CUTS:
+        rows = ordinary_sample(rows, decoder.k, seed)
+    yield decoder._asdict() | rows
+    if decoder.method == "stochastic_beam":
+        yield decoder._asdict() | {"method": "sampling"} | ordinary_sample(rows, decoder.k, seed)

@@ -1,64 +1,33 @@
-"""BLEU against diversity, one panel per k."""
+"""BLEU against diversity, with a row of panels for each k."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from sbs_decode.experiments.reporting import COLORS, Row, column, distinct, where
+from sbs_decode.experiments import reporting
+from sbs_decode.experiments.reporting import Row, column, distinct, page_wide, where
 
 _METHODS = {
-    "beam": ("Beam search", COLORS["black"]),
-    "sampling": ("Sampling", COLORS["green"]),
-    "diverse_beam": ("Diverse Beam Search", COLORS["blue"]),
-    "stochastic_beam": ("Stochastic beam search", COLORS["red"]),
+    "beam": ("Beam search", "black", "D"),
+    "sampling": ("Sampling", reporting.GREEN, "s"),
+    "diverse_beam": ("Diverse Beam Search", reporting.BLUE, "^"),
+    "top_p": ("Top-p sampling", reporting.PURPLE, "v"),
+    "epsilon": ("Epsilon sampling", reporting.SKY, "x"),
+    "stochastic_beam": ("Stochastic beam search", reporting.RED, "o"),
 }
-_SCORES: dict[str, tuple[str, str, Any]] = {
-    "max_bleu": ("best of k", "^", "--"),
-    "mean_bleu": ("mean", "o", "-"),
-    "min_bleu": ("worst", "v", ":"),
-}
+_SCORES = {"min_bleu": "Worst", "mean_bleu": "Mean", "max_bleu": "Best"}
 
 
-def draw(summary: Sequence[Row], note: str) -> Figure:
+def draw(summary: Sequence[Row]) -> Figure:
     sizes = distinct(summary, "k")
-    figure = Figure(figsize=(max(11, 4 * len(sizes)), 5.4), layout="constrained")
-    panels = figure.subplots(1, len(sizes), sharey=True, squeeze=False)[0]
-    for axes, k in zip(panels, sizes, strict=True):
-        for method, (_, color) in _METHODS.items():
-            _draw_method(axes, where(summary, k=k, method=method), color)
-        axes.set(title=f"k = {k}", xlabel="diversity: share of n-grams that are distinct")
-    panels[0].set_ylabel("sentence BLEU")
-
-    handles = [Line2D([], [], color=color, linewidth=3, label=label) for label, color in _METHODS.values()]
-    handles += [
-        Line2D([], [], color="gray", marker=marker, linestyle=line, label=label)
-        for label, marker, line in _SCORES.values()
-    ]
-    figure.legend(handles=handles, loc="outside upper center", ncols=len(handles), columnspacing=1.2)
-    temperatures = _span(distinct(where(summary, method="sampling"), "temperature"))
-    penalties = _span(distinct(where(summary, method="diverse_beam"), "penalty"))
-    curves = (
-        f"Along each curve the temperature rises from {temperatures}, or Diverse Beam Search's penalty from"
-    )
-    figure.supxlabel(f"{curves} {penalties}.\n{note}", fontsize="small", color="dimgray")
-    return figure
-
-
-def _draw_method(axes: Axes, rows: Sequence[Row], color: str) -> None:
-    x = column(rows, "diversity")
-    for name, (_, marker, line) in _SCORES.items():
-        y = column(rows, name)
-        axes.plot(x, y, color=color, marker=marker, linestyle=line, markersize=4)
-        axes.vlines(
-            x, column(rows, f"{name}_low"), column(rows, f"{name}_high"), color, alpha=0.25, linewidth=1
-        )
-        axes.hlines(
-            y, column(rows, "diversity_low"), column(rows, "diversity_high"), color, alpha=0.25, linewidth=1
-        )
-
-
-def _span(values: Sequence[float]) -> str:
-    return f"{values[0]:g} to {values[-1]:g}"
+    panels = page_wide(len(sizes), len(_SCORES), sharex="row")
+    for row_of_axes, k in zip(panels, sizes, strict=True):
+        row_of_axes[0].set_ylabel("Sentence BLEU")
+        for axes, (score, title) in zip(row_of_axes, _SCORES.items(), strict=True):
+            axes.set_title(f"{title} of $k$ = {k}")
+            for method, (label, color, marker) in _METHODS.items():
+                if rows := where(summary, k=k, method=method):
+                    points = column(rows, "diversity"), column(rows, score)
+                    axes.plot(*points, color=color, marker=marker, label=label)
+    panels[-1, 1].set_xlabel("Diversity: the share of n-grams that are distinct")
+    return panels[0, 0].figure

@@ -3,23 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 from sacrebleu import BLEU
 
 from sbs_decode.estimators.metrics import sentence_scores
+from sbs_decode.experiments.decoders import Decoder
 from sbs_decode.experiments.store import Result
 
 MEASURES = ("diversity", "min_bleu", "mean_bleu", "max_bleu", "truncated")
 _ORDERS = (1, 2, 3, 4)
-
-
-class Point(NamedTuple):
-    k: int
-    method: str
-    temperature: float
-    penalty: float
 
 
 def ngram_diversity(translations: Sequence[Sequence[str]]) -> float:
@@ -34,7 +27,7 @@ def ngram_diversity(translations: Sequence[Sequence[str]]) -> float:
     return fmean(shares or [0])
 
 
-def measure(results: Sequence[Result], sizes: Sequence[int], tokenize: str) -> dict[Point, np.ndarray]:
+def measure(results: Sequence[Result], sizes: Sequence[int], tokenize: str) -> dict[Decoder, np.ndarray]:
     """For each point of the grid, its `MEASURES` on each sentence: `[sentences, measures]`."""
     tokenizer = BLEU(tokenize=tokenize).tokenizer
     measures = defaultdict(list)
@@ -49,6 +42,6 @@ def measure(results: Sequence[Result], sizes: Sequence[int], tokenize: str) -> d
                 bleu = [scores[output] for output in outputs]
                 diversity = ngram_diversity([words[output] for output in outputs])
                 truncated = fmean(length == result["length_limit"] for length in search["lengths"][:k])
-                point = Point(k, search["method"], search["temperature"], search["penalty"])
+                point = Decoder(k, *(search.get(name, 0.0) for name in Decoder._fields[1:]))
                 measures[point].append((diversity, min(bleu), fmean(bleu), max(bleu), truncated))
     return {point: np.array(measures[point]) for point in sorted(measures)}

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from sbs_decode.experiments.diversity.measures import MEASURES, Point
+from sbs_decode.experiments.decoders import Decoder
+from sbs_decode.experiments.diversity.measures import MEASURES
 from sbs_decode.experiments.reporting import Row, central_95
 
 _RESAMPLES = 2000
@@ -11,7 +12,7 @@ _RESAMPLES = 2000
 class Bootstrap:
     """Every point shares the same resamples of the sentences, so that differences are paired."""
 
-    def __init__(self, measures: dict[Point, np.ndarray]) -> None:
+    def __init__(self, measures: dict[Decoder, np.ndarray]) -> None:
         count = len(next(iter(measures.values())))
         resamples = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
         shares = np.vstack([np.ones(count), resamples]) / count
@@ -38,7 +39,7 @@ class Bootstrap:
             if point.method == "stochastic_beam":
                 continue
             differences = self._at_diversity(point.k, means)
-            if point.method != "diverse_beam":
+            if point.method in ("beam", "sampling"):
                 ours = self.means[point._replace(method="stochastic_beam")]
                 differences["diversity"] = ours["diversity"] - means["diversity"]
             rows += [

@@ -7,42 +7,37 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from sbs_decode.errors import InputError
 from sbs_decode.estimators.metrics import reference_groups, sentence_scores
 from sbs_decode.estimators.score_controls import score_corrections
 from sbs_decode.estimators.weights import Weighting
 from sbs_decode.experiments.config import Config, Estimation
 from sbs_decode.experiments.data import Sentence, spread
-from sbs_decode.experiments.decoders import Decoder
+from sbs_decode.experiments.decoders import Decoder, decode_together
 from sbs_decode.experiments.experiment import Task
 from sbs_decode.experiments.store import Result
-from sbs_decode.experiments.translator import Translator, share_texts
+from sbs_decode.experiments.translator import Translator, ordinary_sample, share_texts
 from sbs_decode.jobs.model import Prompt
 from sbs_decode.jobs.parallel import choose_tokenizer
 from sbs_decode.samples import Samples
-from sbs_decode.search.beam import beam_search
-from sbs_decode.search.engine import Engine
-from sbs_decode.strategies import Strategy, find_strategy
-from sbs_decode.strategies.watching import watching
+from sbs_decode.strategies import find_strategy
 
 # It bounds the memory of one search. It also decides the seeds, so it is not a setting.
 _SEQUENCES_PER_BLOCK = 6250
-# Corrections score their rows while decoding, so only heads up to this size get one.
-_MOST_CORRECTED = 50
 
 
-class Series(NamedTuple):
-    """Independent repetitions of one search."""
-
+class Search(NamedTuple):
     method: str
     k: int
-    repetitions: int
+    repetition: int = 0
 
 
 def choose(sentences: Sequence[Sentence], config: Config) -> list[Sentence]:
-    """Sentences at even steps through those of the wanted length."""
+    """The lines asked for, or else sentences at even steps through those of the wanted length."""
+    if lines := config.estimation.lines:
+        if missing := set(lines) - {sentence.line for sentence in sentences}:
+            raise InputError(f"estimation.lines: the data has no sentence on line {min(missing)}")
+        return [sentence for sentence in sentences if sentence.line in lines]
     fewest, most = config.estimation.min_words, config.estimation.max_words
     fitting = [sentence for sentence in sentences if fewest <= len(sentence.source.split()) <= most]
     if len(fitting) < config.estimation.sentences:
@@ -53,14 +48,20 @@ def choose(sentences: Sequence[Sentence], config: Config) -> list[Sentence]:
     return spread(fitting, config.estimation.sentences)
 
 
-def grid(settings: Estimation) -> Iterator[Series]:
-    """Sampling and stochastic beam search are nested, so their largest size serves all the others."""
-    yield Series("reference", settings.reference_size, settings.reference_repetitions)
-    yield Series("stochastic_beam", max(settings.sizes), settings.repetitions)
-    yield Series("sampling", max(settings.sizes), settings.repetitions)
-    yield from (Series("beam", k, 1) for k in settings.sizes)
-    for name, sizes in settings.other_strategies.items():
-        yield from (Series(name, k, settings.repetitions) for k in sizes)
+def blocks(settings: Estimation) -> Iterator[list[Search]]:
+    """Searches that share a seed and their passes. The widest stochastic beam holds all narrower ones."""
+    for method, k, count in [
+        ("reference", settings.reference_size, settings.reference_repetitions),
+        ("stochastic_beam", max(settings.sizes), settings.repetitions),
+        *(
+            (name, k, settings.repetitions)
+            for name, sizes in settings.other_strategies.items()
+            for k in sizes
+        ),
+    ]:
+        searches, size = [Search(method, k, each) for each in range(count)], max(1, _SEQUENCES_PER_BLOCK // k)
+        yield from (searches[start : start + size] for start in range(0, count, size))
+    yield [Search("beam", k) for k in settings.sizes]
 
 
 def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config) -> list[Task]:
@@ -68,54 +69,49 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
     references = {line: [sentence.reference] for line, sentence in by_line.items()}
     tokenize = choose_tokenizer(references, config.data.stated_languages[1])
 
-    def repeat(prompt: Prompt, temperature: float, series: Series, ids: list[str]) -> list[Result]:
-        seeds = [random.Random(f"{config.seed}/{ids[0]}").getrandbits(63)]
-        strategy, reference = _strategy(series.method, seeds), by_line[prompt.line].reference
-        if series.method == "stochastic_beam":
-            strategy = watching(strategy, [reference], translator.text_model.tokenizer)
-        samples = translator.search(
-            [prompt], strategy, k=series.k, repeats=len(ids), temperature=temperature, seed=seeds
-        )
+    def repeat(prompt: Prompt, temperature: float, block: list[Search], ids: list[str]) -> list[Result]:
+        (method, k, _), reference = block[-1], by_line[prompt.line].reference
+        seed = random.Random(f"{config.seed}/{ids[0]}").getrandbits(63)
+        settings: dict[str, Any] = {"k": k, "repeats": len(block), "seed": [seed]}
+        if method == "beam":
+            strategy: Any = partial(decode_together, [Decoder(each.k, method, temperature) for each in block])
+        else:
+            strategy = find_strategy("stochastic_beam" if method == "reference" else method)
+            settings["temperature"] = temperature
+        if method == "stochastic_beam":
+            settings["references"] = [reference]
+        samples = translator.search([prompt], strategy, **settings)
+        described = translator.describe(samples)
+        corrections = _bleu_corrections(samples, described, reference, tokenize, config.estimation.sizes)
+        found = [rows | _weighting_fields(samples, i) | corrections[i] for i, rows in enumerate(described)]
+        found += [
+            ordinary_sample(rows, k, id) for rows, id in zip(described, ids[len(block) :], strict=False)
+        ]
         common = by_line[prompt.line]._asdict() | {"length_limit": translator.length_limit(prompt)}
-        common |= {"temperature": temperature, "method": series.method, "k": series.k}
-        results, searches = [], translator.describe(samples)
-        corrections = _bleu_corrections(samples, searches, reference, tokenize, config.estimation.sizes)
-        for place, rows in enumerate(searches):
-            texts = share_texts([rows])
-            fields = _weighting_fields(samples, place) | corrections[place]
-            results.append({"id": ids[place], **common, "texts": texts, **rows, **fields})
-        return results
+        common |= {"temperature": temperature}
+        return [
+            {"id": id, **common, "method": each.method, "k": each.k, "texts": share_texts([rows]), **rows}
+            for id, each, rows in zip(ids, _with_sampling(block), found, strict=True)
+        ]
 
-    cases = product(grid(config.estimation), config.estimation.temperatures, translator.encode(sentences))
-    return [
-        Task(ids, len(ids) * series.k, partial(repeat, prompt, temperature, series, ids))
-        for series, temperature, prompt in cases
-        for ids in _blocks(f"{prompt.line}/{temperature}", series)
-    ]
+    def task(block: list[Search], temperature: float, prompt: Prompt) -> Task:
+        ids = ["/".join(map(str, (prompt.line, temperature, *each))) for each in _with_sampling(block)]
+        return Task(ids, sum(each.k for each in block), partial(repeat, prompt, temperature, block, ids))
+
+    cases = product(blocks(config.estimation), config.estimation.temperatures, translator.encode(sentences))
+    return [task(*case) for case in cases]
 
 
-def _blocks(case: str, series: Series) -> list[list[str]]:
-    """The ids of the repetitions, in groups that share a seed and their forward passes."""
-    ids = [f"{case}/{series.method}/{series.k}/{repetition}" for repetition in range(series.repetitions)]
-    size = max(1, _SEQUENCES_PER_BLOCK // series.k)
-    return [ids[start : start + size] for start in range(0, len(ids), size)]
-
-
-def _strategy(method: str, seeds: list[int]) -> Strategy:
-    def baseline(engine: Engine, noise_keys: Tensor, k: int) -> Samples:
-        policy = Decoder(method, k).policy(seeds, repeats=noise_keys.shape[1])
-        return Samples.from_tree(beam_search(engine, noise_keys, k, policy))
-
-    if method in ("beam", "sampling"):
-        return baseline
-    return find_strategy("stochastic_beam" if method == "reference" else method)
+def _with_sampling(block: list[Search]) -> list[Search]:
+    """Ordinary sampling is read off each stochastic beam."""
+    return block + [each._replace(method="sampling") for each in block if each.method == "stochastic_beam"]
 
 
 def _bleu_corrections(
     samples: Samples, searches: list[dict[str, Any]], reference: str, tokenize: str, sizes: Sequence[int]
 ) -> list[dict[str, Any]]:
     """What the control variate takes off each head's estimate. The probabilities behind it are not stored."""
-    if samples.reference_probs is None or not (sizes := [size for size in sizes if size <= _MOST_CORRECTED]):
+    if samples.reference_probs is None:
         return [{}] * len(searches)
     texts = [(rows["outputs"] + [""] * max(sizes))[: max(sizes)] for rows in searches]
     groups = reference_groups([reference] * len(texts), len(texts))

@@ -1,89 +1,89 @@
 """Estimates and their errors against the sample size."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from sbs_decode.experiments import reporting
 from sbs_decode.experiments.estimation.summary import SMALLEST_ERROR
-from sbs_decode.experiments.reporting import COLORS, Row, column, distinct, where
+from sbs_decode.experiments.reporting import Row, column, distinct, page_wide, where
 
-_QUANTITIES = {"bleu": "expected BLEU", "entropy": "entropy in nats"}
+_QUANTITIES = {"bleu": "Expected BLEU", "entropy": "Entropy (nats)"}
 _ESTIMATORS = {
-    "monte_carlo": ("Monte Carlo", COLORS["green"], "-"),
-    "importance": ("Stochastic beam, importance weights", COLORS["orange"], "-"),
-    "normalized": ("Stochastic beam, normalised", COLORS["red"], "-"),
-    "unordered_set": ("Stochastic beam, unordered set", COLORS["blue"], "--"),
-    "control_variate": ("Unordered set with control variate", COLORS["blue"], "-"),
-    "systematic_beam": ("Systematic beam", COLORS["sky"], "-"),
-    "conditional_poisson_beam": ("Conditional Poisson beam", COLORS["purple"], "-"),
-    "beam": ("Beam search", COLORS["black"], ":"),
-    "beam_normalized": ("Beam search, normalised", COLORS["black"], "-."),
+    "monte_carlo": ("Monte Carlo", reporting.GREEN, "s-"),
+    "importance": ("Stochastic beam, unnormalised", reporting.ORANGE, "v-"),
+    "normalized": ("Stochastic beam, normalised", reporting.RED, "^-"),
+    "default": ("Stochastic beam, our default", reporting.BLUE, "o-"),
+    "unordered_set": ("Stochastic beam, unordered set", reporting.BLUE, "x--"),
+    "systematic_beam": ("Systematic beam", reporting.SKY, "D-"),
+    "systematic_beam_normalized": ("Systematic beam, normalised", reporting.SKY, "x--"),
+    "conditional_poisson_beam": ("Conditional Poisson beam", reporting.PURPLE, "P-"),
+    "conditional_poisson_beam_normalized": ("Conditional Poisson, normalised", reporting.PURPLE, "x--"),
+    "beam": ("Beam search, lower bound", "black", ".:"),
+    "beam_normalized": ("Beam search, normalised", "black", ".--"),
 }
-_WIDE_BANDS = ("importance", "conditional_poisson_beam")  # drawn faintly, or they would hide the rest
 
 
-def draw_estimates(summary: Sequence[Row], quantity: str, note: str) -> Figure:
+def most_varied(summary: Sequence[Row]) -> list[int]:
+    """The three lines whose BLEU varies most between ordinary draws at the lowest temperature."""
+    coldest = distinct(summary, "temperature")[0]
+    rows = where(summary, quantity="bleu", estimator="monte_carlo", temperature=coldest)
+    widest = sorted(where(rows, k=distinct(rows, "k")[-1]), key=lambda row: -row["variance"])
+    return distinct(widest[:3], "line")
+
+
+def draw_estimates(summary: Sequence[Row], shown: Sequence[str], quantity: str) -> Figure:
     """The mean and the central 95% of the repetitions, with a row of panels per sentence."""
-    lines, temperatures = distinct(summary, "line"), distinct(summary, "temperature")
-    figure, panels = _grid(len(lines), temperatures)
-    for row_of_axes, line in zip(panels, lines, strict=True):
-        row_of_axes[0].set_ylabel(f"line {line}: {_QUANTITIES[quantity]}")
-        for axes, temperature in zip(row_of_axes, temperatures, strict=True):
-            _draw_bands(axes, where(summary, quantity=quantity, line=line, temperature=temperature))
-    return _finish(figure, summary, f"Lines are means, and bands hold 95% of the estimates, over {note}")
+    lines = {line: f"Line {line}\n{_QUANTITIES[quantity]}" for line in most_varied(summary)}
+    for axes, case in _panels(where(summary, quantity=quantity), "line", lines):
+        reference = case[0]["reference"]
+        axes.axhline(reference, color="gray", linewidth=0.6)
+        for place, (rows, line, style) in enumerate(_series(case, shown)):
+            # The bars stand side by side, so that none hides another.
+            sizes = column(rows, "k") * 1.09 ** (place - len(shown) / 4 if rows[0]["variance"] else 0)
+            axes.plot(sizes, column(rows, "mean"), line, linewidth=0.7, markersize=2, **style)
+            axes.vlines(sizes, column(rows, "low"), column(rows, "high"), style["color"], linewidth=0.7)
+        # The unnormalised estimates stray so far at small k that they would flatten all the others.
+        plain = where(case, estimator="monte_carlo")
+        ends = [reference, *column(plain, "low"), *column(plain, "high")]
+        margin = max(np.ptp(ends) / 10, 0.02)
+        axes.set_ylim(min(ends) - margin, max(ends) + margin)
+        axes.ticklabel_format(axis="y", useOffset=False)
+    return axes.figure
 
 
-def draw_errors(summary: Sequence[Row], note: str) -> Figure:
-    """Squared errors, with a row of panels per quantity."""
-    temperatures = distinct(summary, "temperature")
-    figure, panels = _grid(len(_QUANTITIES), temperatures, sharey="row")
-    for row_of_axes, (quantity, name) in zip(panels, _QUANTITIES.items(), strict=True):
-        row_of_axes[0].set(ylabel=f"squared error of {name}", yscale="log")
-        for axes, temperature in zip(row_of_axes, temperatures, strict=True):
-            for estimator, (label, color, line) in _ESTIMATORS.items():
-                if rows := where(summary, quantity=quantity, temperature=temperature, estimator=estimator):
-                    sizes = distinct(rows, "k")
-                    errors = np.array([column(where(rows, k=k), "squared_error").mean() for k in sizes])
-                    style: Any = {"color": color, "linestyle": line, "marker": ".", "label": label}
-                    axes.plot(sizes, errors.clip(SMALLEST_ERROR), **style)
-    floor = f"Errors below {SMALLEST_ERROR:g}, the model's rounding, are drawn at that level."
-    return _finish(figure, summary, f"{floor}\nMeans over the sentences and {note}")
+def draw_errors(summary: Sequence[Row], shown: Sequence[str]) -> Figure:
+    """Squared errors as means over the sentences, with a row of panels per quantity."""
+    labels = {quantity: f"{name}\nmean squared error" for quantity, name in _QUANTITIES.items()}
+    for axes, case in _panels(summary, "quantity", labels):
+        for rows, line, style in _series(case, shown):
+            sizes = distinct(rows, "k")
+            errors = np.array([column(where(rows, k=k), "squared_error").mean() for k in sizes])
+            axes.semilogy(sizes, errors.clip(SMALLEST_ERROR), line, **style)
+    return axes.figure
 
 
-def _draw_bands(axes: Axes, case: Sequence[Row]) -> None:
-    for estimator, (label, color, line) in _ESTIMATORS.items():
-        if rows := where(case, estimator=estimator):
-            sizes = column(rows, "k")
-            axes.plot(sizes, column(rows, "mean"), color=color, linestyle=line, label=label)
-            alpha = 0.07 if estimator in _WIDE_BANDS else 0.22
-            low, high = column(rows, "low"), column(rows, "high")
-            axes.fill_between(sizes, low, high, color=color, alpha=alpha, linewidth=0)
-    reference = case[0]["reference"]
-    axes.axhline(reference, color="gray", linewidth=0.8, zorder=0, label="Reference")
-    # The unnormalised estimates stray so far at small k that they would flatten all the others.
-    plain = where(case, estimator="monte_carlo")
-    shown = [reference, *column(plain, "low"), *column(plain, "high")]
-    margin = max(np.ptp(shown) / 10, 0.02)
-    axes.set_ylim(min(shown) - margin, max(shown) + margin)
-    axes.ticklabel_format(axis="y", useOffset=False)
+def _series(case: Sequence[Row], shown: Sequence[str]) -> Iterator[tuple[list[Row], str, dict[str, Any]]]:
+    """Each estimator's rows and look. The default has a control variate wherever there is one."""
+    default = "control_variate" if where(case, estimator="control_variate") else "unordered_set"
+    for name in shown:
+        label, color, line = _ESTIMATORS[name]
+        if rows := where(case, estimator=default if name == "default" else name):
+            yield rows, line, {"label": label, "color": color}
 
 
-def _grid(rows: int, temperatures: Sequence[float], sharey: Any = False) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(max(11, 3.3 * len(temperatures)), 2.9 * rows + 1.4), layout="constrained")
-    panels = figure.subplots(rows, len(temperatures), sharex=True, sharey=sharey, squeeze=False)
+def _panels(rows: Sequence[Row], name: str, labels: dict[Any, str]) -> list[tuple[Any, list[Row]]]:
+    """A row of panels for each labelled value of the column `name`, and a column for each temperature."""
+    temperatures, sizes = distinct(rows, "temperature"), distinct(rows, "k")
+    panels = page_wide(len(labels), len(temperatures), sharex=True)
+    for left, label in zip(panels[:, 0], labels.values(), strict=True):
+        left.set_ylabel(label)
     for top, bottom, temperature in zip(panels[0], panels[-1], temperatures, strict=True):
-        top.set_title(f"temperature {temperature:g}")
-        bottom.set(xlabel="sample size k", xscale="log")
-    return figure, panels
-
-
-def _finish(figure: Figure, summary: Sequence[Row], note: str) -> Figure:
-    sizes = distinct(summary, "k")
-    figure.axes[-1].set_xticks(sizes, map(str, sizes))
-    figure.axes[-1].set_xticks([], minor=True)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    figure.supxlabel(note, fontsize="small", color="dimgray")
-    return figure
+        top.set_title(f"Temperature {temperature:g}")
+        bottom.set(xlabel="Sample size $k$", xscale="log", xlim=(sizes[0] / 1.4, sizes[-1] * 1.4))
+        bottom.set_xticks(ticks := sizes[:: 1 + len(sizes) // 8], map(str, ticks))
+        bottom.set_xticks([], minor=True)
+    cases = [where(rows, temperature=each, **{name: value}) for value in labels for each in temperatures]
+    return list(zip(panels.flat, cases, strict=True))
