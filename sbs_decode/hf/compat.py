@@ -270,15 +270,28 @@ def efficient_attention(*tensors: Tensor, scale: float | None, with_totals: bool
     return attend(*tensors, with_totals, scale=scale)[:2]
 
 
-def has_onednn_bfloat16() -> bool:
-    return _get(torch.ops.mkldnn, "_is_mkldnn_bf16_supported")()
+def has_bfloat16_instructions() -> bool:
+    """Whether oneDNN may use them. It also claims support where AVX-512 merely emulates them."""
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("avx512_bf16")) and _get(torch.ops.mkldnn, "_is_mkldnn_bf16_supported")()
 
 
+@functools.cache
 def onednn_linear() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """oneDNN's operations that pack a weight and that multiply by one."""
-    return _get(torch.ops.mkldnn, "_reorder_linear_weight"), _get(
-        torch.ops.mkldnn, "_linear_pointwise"
-    ).default
+    operations = torch.ops.mkldnn
+    return _get(operations, "_reorder_linear_weight"), _get(operations, "_linear_pointwise").default
+
+
+def fbgemm_linear() -> tuple[Callable[..., Any], Callable[..., Tensor]] | None:
+    """The same for FBGEMM's float16 weights, if torch still has them. It is retiring their neighbours."""
+    operations = torch.ops.quantized
+    if torch.backends.quantized.engine not in ("x86", "fbgemm") or not hasattr(
+        operations, "linear_prepack_fp16"
+    ):
+        return None
+    # The public operation searches its arguments for a tracer's stand-ins in every call.
+    return operations.linear_prepack_fp16, _get(operations.linear_dynamic_fp16.default, "_op")
 
 
 # Stack frames

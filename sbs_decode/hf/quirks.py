@@ -84,15 +84,18 @@ _QUIRKS = {
 }
 
 
-_LLAMA_LAYERS = {f"{name}DecoderLayer": name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_FUSED_LAYERS = {f"{name}DecoderLayer": name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+_FUSED_LAYERS |= {f"{name}Block": name.lower() for name in ("T5", "MT5")}
 
 
-def is_llama_layer(module: Any) -> bool:
-    """Whether a decoder layer, its attention and its MLP are transformers' classes for that family."""
-    if (name := _LLAMA_LAYERS.get(type(module).__name__)) is None:
-        return False
-    parts = module, module.self_attn, module.mlp
-    return {type(part).__module__ for part in parts} == {f"transformers.models.{name}.modeling_{name}"}
+def layer_family(module: Any) -> str | None:
+    """Whose step a decoder layer takes, if it and its parts are transformers' own: "llama" or "t5"."""
+    if (name := _FUSED_LAYERS.get(type(module).__name__)) is None or not getattr(module, "is_decoder", True):
+        return None
+    parts = [module, *(module.layer if name.endswith("t5") else (module.self_attn, module.mlp))]
+    if {type(part).__module__ for part in parts} != {f"transformers.models.{name}.modeling_{name}"}:
+        return None
+    return "t5" if name.endswith("t5") else "llama"
 
 
 def quirks(model: Any) -> Quirks:

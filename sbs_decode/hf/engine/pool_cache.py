@@ -17,6 +17,7 @@ from sbs_decode.hf.engine.attention import (
 )
 from sbs_decode.hf.engine.gathering import Gathered, Pattern, Table
 from sbs_decode.hf.engine.prefill import Prefill, Read
+from sbs_decode.hf.engine.products import arithmetic
 from sbs_decode.hf.engine.tree_cache import TreeCache
 from sbs_decode.hf.engine.tree_layers import Queries, RoutedLayer, SourceLayer, TreeLayer, taken
 from sbs_decode.hf.generate.groups import RowGroups
@@ -80,6 +81,7 @@ class PoolCache(TreeCache):
 
     def _tree_layer(self, read: Read) -> "PoolLayer":
         keys, values = taken(read.layer)
+        values = values.to(arithmetic(values.dtype))
         is_long = self.prompt_length >= MIN_SHARED_PROMPT
         prompt = _Prompt(widen(keys), values) if is_long else None
         table = _table(keys[:, :, :0], values[:, :, :0]) if is_long else _table(keys, values)
@@ -96,7 +98,7 @@ class PoolCache(TreeCache):
 
 
 class _Prompt(KeysAndValues):
-    """Its values keep the model's precision, like those in the pool."""
+    """Its values may have 16 bits, like those in the pool."""
 
     def weigh(self, weights: Tensor) -> Tensor:
         return (weights.to(self.values.dtype) @ self.values).to(weights.dtype)
@@ -137,7 +139,7 @@ class GatheredSourceLayer(RoutedLayer):
     def __init__(self, queries: Queries, read: Read, keys: Tensor, values: Tensor) -> None:
         super().__init__(queries, read, values)
         inputs, _, length, _ = keys.shape
-        self.table = _table(keys, values)
+        self.table = _table(keys, values.to(arithmetic(values.dtype)))
         self.entries = torch.arange(1, 1 + inputs * length, device=keys.device).view(inputs, length)
         self.mask = None if read.visible is None else additive(read.visible, self.table.keys.dtype)
 

@@ -86,7 +86,7 @@ def test_padded_batches_rescore(feature, prepare):
         assert_rescores(model, prompts, samples, tolerance=1e-3)
 
 
-@pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
+@pytest.mark.skipif(not linear.IS_X86, reason="needs an x86 CPU")
 def test_wide_layers_take_the_fast_path():
     model, classes = tiny_model("qwen3", **WIDE), set()
     layer = model.model.layers[0].mlp.up_proj

@@ -1,5 +1,7 @@
 """The cheaper modules of a clone compute what the model's own do."""
 
+import copy
+
 import peft
 import pytest
 import torch
@@ -12,14 +14,14 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
-from sbs_decode import optimize, sample
+from sbs_decode import optimize, rescore, sample
 from sbs_decode.hf import compat
-from sbs_decode.hf.engine import fused_layer, linear
+from sbs_decode.hf.engine import fused_layer, linear, pool_cache, products
 from sbs_decode.hf.engine.checksum import weight_checksums
 from sbs_decode.hf.engine.clone import borrowed
 from sbs_decode.hf.engine.fast_layers import use_fast_layers
 
-needs_onednn = pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
+needs_onednn = pytest.mark.skipif(not linear.IS_X86, reason="needs an x86 CPU")
 
 
 def fast(module):
@@ -90,8 +92,14 @@ def test_joined_layers_serve_any_inputs_in_any_order(monkeypatch):
 @pytest.fixture
 def fused_steps(monkeypatch):
     monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)
-    steps, rotation = [], fused_layer._rotation
-    monkeypatch.setattr(fused_layer, "_rotation", lambda *args: steps.append(1) or rotation(*args))
+    steps, call = [], fused_layer.FusedLayer.__call__
+
+    def noting(layer, *args, **kwargs):
+        output = call(layer, *args, **kwargs)
+        steps.extend(layer._verdicts.values())
+        return output
+
+    monkeypatch.setattr(fused_layer.FusedLayer, "__call__", noting)
     with mixing_depths():
         yield steps
 
@@ -111,8 +119,55 @@ def fused_steps(monkeypatch):
 def test_a_fused_layer_scores_as_the_stock_one(model_type, options, lengths, fused_steps):
     model, prompts = optimize(tiny_model(model_type, **options)), random_prompts(*lengths)
     samples = sample(model, **padded_batch(model, prompts), k=4, seed=0, max_new_tokens=8)
-    assert fused_steps
+    assert {*fused_steps} == {True}
     assert_rescores(model, prompts, samples, tolerance=1e-3)
+
+
+SEQ2SEQ = {"auto_class": AutoModelForSeq2SeqLM}
+
+
+@needs_onednn
+@pytest.mark.parametrize("lengths", [(2, 5), (130, 9)])
+@pytest.mark.parametrize(
+    ("model_type", "options"), [("t5", {}), ("t5", {"feed_forward_proj": "gated-gelu"}), ("mt5", {})]
+)
+def test_a_fused_block_of_t5_scores_as_the_stock_one(model_type, options, lengths, fused_steps):
+    model, prompts = optimize(tiny_model(model_type, **SEQ2SEQ, **options)), random_prompts(*lengths)
+    settings = {"max_new_tokens": 40, "min_new_tokens": 40, "eos_token_id": None}
+    samples = sample(model, **padded_batch(model, prompts), k=4, seed=0, **settings)
+    assert {*fused_steps} == {True}
+    assert_rescores(model, prompts, samples, tolerance=1e-3)
+
+
+@needs_onednn
+@pytest.mark.parametrize(("model_type", "options"), [("llama", {}), ("t5", SEQ2SEQ)])
+def test_a_fused_step_that_differs_gives_way(model_type, options, fused_steps, monkeypatch):
+    product = fused_layer._product
+    monkeypatch.setattr(fused_layer, "_product", lambda *layers: lambda x: 2 * product(*layers)(x))
+    model, prompts = optimize(tiny_model(model_type, **options)), random_prompts(2, 5)
+    samples = sample(model, **padded_batch(model, prompts), k=4, seed=0, max_new_tokens=8)
+    assert {*fused_steps} == {False}
+    assert_rescores(model, prompts, samples, tolerance=1e-3)
+
+
+@needs_onednn
+@pytest.mark.parametrize("has_instructions", [False, compat.has_bfloat16_instructions()])
+@pytest.mark.parametrize("prepare", [optimize, lambda model: model])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("lengths", [(2, 5), (100, 70)])
+@pytest.mark.parametrize(("model_type", "options"), [("qwen3", {}), ("gpt2", {}), ("t5", SEQ2SEQ)])
+def test_half_precision_is_as_near_to_float32_as_the_models_own_pass(
+    model_type, options, lengths, dtype, prepare, has_instructions, fused_steps, monkeypatch
+):
+    monkeypatch.setattr(products, "_HAS_BFLOAT16", has_instructions)
+    monkeypatch.setattr(pool_cache, "_MIN_DENSE_SOURCE", 64)
+    model, prompts = prepare(tiny_model(model_type, **options).to(dtype)), random_prompts(*lengths)
+    inputs = padded_batch(model, prompts)
+    samples = sample(model, **inputs, k=8, seed=0, max_new_tokens=6)
+    assert False not in fused_steps
+    own = rescore(model, samples, **inputs).detach()
+    wide = rescore(copy.deepcopy(model).float(), samples, **inputs).detach()
+    assert (samples.log_probs - wide).norm() <= 2 * (own - wide).norm()
 
 
 @needs_onednn

@@ -28,22 +28,21 @@ def test_all_linear_paths_draw_the_same_sample(model):
     assert drawn(run(optimize(model))) == plain
 
 
-@pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
-@pytest.mark.parametrize("dtype", linear._DTYPES)
+@pytest.mark.skipif(not linear.IS_X86, reason="needs an x86 CPU")
+@pytest.mark.parametrize("dtype", linear.DTYPES)
 def test_searches_multiply_by_packed_weights_and_pack_only_what_changed(model, dtype):
     model, used = model.to(dtype), []
     for layer in (model.lm_head, model.model.layers[0].mlp.down_proj):
-        observe(layer, lambda module, *_: used.append(getattr(module.forward, "__self__", module).weight))
+        observe(layer, lambda module, *_: used.append(getattr(module.forward, "product", None)))
 
     def weights():
         run(model)
-        return used[-2:]
+        return [product and product.weight for product in used[-2:]]
 
-    assert not any(weight.is_mkldnn for weight in weights())
+    assert weights() == [None, None]
     optimize(model)
     inner, head = weights()
-    assert inner.is_mkldnn
-    assert head.is_mkldnn
+    assert None not in (inner, head)
     model.lm_head.weight.data[3, 4] += 1
     assert [new is old for new, old in zip(weights(), (inner, head), strict=True)] == [True, False]
 
@@ -113,7 +112,7 @@ def test_an_adapter_that_is_unmerged_during_the_forward_pass_is_not_stale(model)
         assert_rescores(base, PROMPTS, run(adapted))
 
 
-@pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
+@pytest.mark.skipif(not linear.IS_X86, reason="needs an x86 CPU")
 def test_the_packed_weights_can_be_freed(model):
     expected = drawn(run(optimize(model)))
     assert model.lm_head in linear._packed

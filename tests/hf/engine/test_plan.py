@@ -62,11 +62,11 @@ def test_a_hook_is_named(plan):
     assert "steer, which is no library's code" in plan(model)
 
 
-@pytest.mark.skipif(not linear._HAS_ONEDNN, reason="needs an x86 CPU")
+@pytest.mark.skipif(not linear.IS_X86, reason="needs an x86 CPU")
 def test_the_layers_are_named(plan, monkeypatch):
     monkeypatch.setattr(linear, "_MIN_WEIGHTS", 0)
     assert plan(tiny_llama()).endswith("layers: oneDNN")
-    assert plan(optimize(tiny_model("gpt2"))).endswith("layers: oneDNN, with packed weights")
+    assert plan(optimize(tiny_model("gpt2"))).endswith("layers: with packed weights")
     assert plan(optimize(tiny_llama())).endswith("layers: fused, with packed weights")
 
 
