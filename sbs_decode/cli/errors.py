@@ -1,11 +1,13 @@
 """How a command ends: with one line that names the cause, or quietly when it is told to stop."""
 
 import argparse
+import gc
 import os
 import re
 import signal
 import sys
 from importlib import import_module
+from types import ModuleType
 
 from sbs_decode.cli.signals import stopping_on_signals
 from sbs_decode.errors import SbsDecodeError
@@ -19,7 +21,7 @@ def run_guarded(args: argparse.Namespace) -> int:
     """Run a subcommand and return the exit status. Only a fault of the program leaves a traceback."""
     try:
         with stopping_on_signals(), naming_extras():
-            import_module(f"sbs_decode.cli.{args.module}").run(args)
+            _imported(f"sbs_decode.cli.{args.module}").run(args)
         sys.stdout.flush()
     except KeyboardInterrupt as stop:
         return _SIGNALLED + (stop.args or [signal.SIGINT])[0]
@@ -32,6 +34,18 @@ def run_guarded(args: argparse.Namespace) -> int:
         print("sbs-decode: error:", *cause.split(), file=sys.stderr)
         return 1
     return 0
+
+
+def _imported(name: str) -> ModuleType:
+    """Collecting among the objects of torch and transformers, now and at exit, would take over a second."""
+    if "torch" in sys.modules or not gc.isenabled():  # the process is someone else's
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def note(message: str) -> None:

@@ -1,7 +1,7 @@
 """A grammar as a constraint on tokens. It holds for the text that `Samples.texts` will show."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -93,6 +93,10 @@ class GrammarConstraint:
     def is_complete(self, state: State) -> bool:
         text, fits = self._text, self._grammars[state.input].fits
         return state.matcher.is_accepting() and fits(text(state.input, state.tokens))
+
+    def forced(self, state: State) -> Iterator[int]:
+        """A guess at the tokens of the text that must come next."""
+        return self._vocabulary.guess(state.matcher.deep_copy().compute_ff_bytes())
 
     def ends_here(self, state: State) -> bool:
         """Whether the output is over without an EOS."""

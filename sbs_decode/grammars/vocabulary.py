@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from sbs_decode.errors import UnsupportedError
 from sbs_decode.extras import import_extra
 
+_LONG_TOKEN = 32  # bytes
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _HIGH_BYTE = re.compile("[\x80-\xff]")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -23,6 +24,15 @@ class Vocabulary:
         llguidance = import_extra("llguidance")
         self.spellings, self.byte_by_byte = spellings, _Tokens(spellings)
         self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self.byte_by_byte))
+        self._tokens = {spelling: token for token, spelling in enumerate(spellings)}
+
+    def guess(self, text: bytes) -> Iterator[int]:
+        """The tokens in which a model probably writes a text: each time the longest that fits."""
+        while end := next(
+            (n for n in range(min(len(text), _LONG_TOKEN), 0, -1) if text[:n] in self._tokens), 0
+        ):
+            yield self._tokens[text[:end]]
+            text = text[end:]
 
 
 class _Tokens:

@@ -168,7 +168,7 @@ def texts(request: Request, tokenizer: Any) -> Text:
 
 class _Masking(StatefulLogitsProcessor):
     def __init__(self, constraint: Any) -> None:
-        self._constraint = constraint
+        self._constraint, self.forced = constraint, getattr(constraint, "forced", None)
 
     def start(self, index: int) -> Any:
         return self._constraint.start(index)

@@ -54,7 +54,7 @@ class TextModel:
         model, tokenizer = load_pretrained(name_or_folder, device, dtype)
         languages = set_languages(model, tokenizer, source_lang, target_lang)
         if model.num_parameters() <= _MAX_PARAMETERS_TO_COPY:
-            pack_weights(model)
+            pack_weights(model, for_few_rows=False)
         return cls(model, tokenizer, languages)
 
     @property

@@ -71,3 +71,5 @@ class Engine:
     speculates: bool = False
     """Whether prefixes should wait or run ahead, since a pass costs more the more rows it has."""
     static_steps: StaticSteps | None = None
+    guide: Any = None
+    """An automaton whose `forced(state)` gives the tokens that will probably follow, for drafts."""

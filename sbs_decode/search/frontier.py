@@ -48,7 +48,7 @@ class Frontier:
     ) -> None:
         self.tree, self._engine, self._budget = tree, tree.engine, budget
         self._may_return = may_grow or tree.size > len(tree.roots) or self._engine.constraint is not None
-        self._expansion, self._drafts = Expansion(tree, tolerance), Drafts(tree.trie)
+        self._expansion, self._drafts = Expansion(tree, tolerance), Drafts(tree.trie, self._engine.guide)
         self.expansions, self._deaths = np.zeros((2, len(tree.roots)), np.int64)
         self._hot = np.arange(tree.size)
         """The best entries, by search and then by G. A step's cost depends on them, and not on the tree."""
@@ -137,7 +137,7 @@ class Frontier:
         nodes = self._hot[self._likely_survivors() if speculates else self._to_expand]
         wanted = prefixes = np.unique(tree.prefixes[nodes])
         if speculates and (count := min(_LONGEST_DRAFT, _ROWS_WITH_DRAFTS // len(prefixes) - 1)) > 0:
-            drafts = self._drafts.continuations(prefixes, count, engine.max_length)
+            drafts = self._drafts.continuations(prefixes, count, engine.max_length, tree.vocab_size)
             wanted = np.concatenate([prefixes, np.setdiff1d(drafts, prefixes)])
         order, logits = engine.runner.logits(tree.trie, wanted, self._live())
         if len(order) > (own := int((places(order, prefixes) >= 0).sum())):  # the drafts come last

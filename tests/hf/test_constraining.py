@@ -32,6 +32,7 @@ from sbs_decode.errors import (
     UnsupportedSettingError,
 )
 from sbs_decode.grammars.matching import GrammarConstraint
+from sbs_decode.hf.engine.tree import TreeRunner
 from sbs_decode.jobs.model import TextModel
 
 PROMPTS, PATTERN = [[2, 3, 4, 3], [2, 4]], "(ab|b){1,2}a?"
@@ -413,3 +414,23 @@ def test_a_grammar_holds_for_the_text_of_t5(t5_small):
         [texts] = samples.texts(tokenizer)
         assert texts[0] == "Il pleut."
         assert texts[1] in choices[1:]
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("conditional", [False, True])
+def test_text_that_a_grammar_forces_takes_few_passes_and_changes_no_draw(smollm, conditional, monkeypatch):
+    (model, tokenizer), passes, forward = smollm, [], TreeRunner.forward
+    monkeypatch.setattr(TreeRunner, "forward", lambda *args: passes.append(1) or forward(*args))
+    text = "The quick brown fox jumps over the lazy dog"
+    settings = {"grammar": Grammar.regex(f"{text}[.,]"), "conditional": conditional, "tokenizer": tokenizer}
+
+    def run():
+        passes.clear()
+        samples = sample(model, chat(tokenizer, f"Repeat: {text}.")["input_ids"], k=1, seed=0, **settings)
+        return samples.tokens.tolist(), len(passes)
+
+    tokens, few = run()
+    monkeypatch.setattr(GrammarConstraint, "forced", lambda *_: iter(()))
+    same_tokens, many = run()
+    assert tokens == same_tokens
+    assert few <= 0.75 * many

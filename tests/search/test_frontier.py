@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -274,10 +275,19 @@ def test_drafts_follow_the_longest_known_context():
     drafts.learn(path[[0, 1, 2, 4, 5]])
 
     def guess(index, tokens, count):
-        drafted = drafts.continuations(trie.chains([(index, tokens)])[-1:], count, 99)
+        drafted = drafts.continuations(trie.chains([(index, tokens)])[-1:], count, 99, 10)
         return trie.tokens[drafted].tolist()
 
     assert guess(0, [5], 9) == [6, 7]
     assert guess(0, [4, 6], 9) == [8]
     assert guess(0, [5], 1) == [6]
     assert guess(1, [5], 9) == []
+
+
+@pytest.mark.parametrize(("forced", "drafted"), [([3, 5], [3, 5, 6]), ([3, 10, 5], [3]), ([], [2])])
+def test_forced_tokens_come_first_if_the_model_has_them(forced, drafted):
+    trie = Trie(1)
+    guide = SimpleNamespace(start=abs, advance=max, forced=lambda state: iter(forced))
+    drafts = Drafts(trie, guide)
+    drafts.learn(trie.chains([(0, [5, 6]), (0, [1, 2])])[[1, 3]])
+    assert trie.tokens[drafts.continuations(trie.chains([(0, [1])]), 9, 99, 10)].tolist() == drafted

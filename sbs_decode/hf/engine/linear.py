@@ -24,11 +24,11 @@ _split_contiguous: Any = torch.split_with_sizes_copy  # its type stub has it ret
 _packed: weakref.WeakKeyDictionary[nn.Module, tuple[Packed, list[Checksum]]] = weakref.WeakKeyDictionary()
 
 
-def pack_weights(model: nn.Module) -> None:
+def pack_weights(model: nn.Module, for_few_rows: bool = True) -> None:
     """Keep a copy of each suitable layer's weight in the layout that is fastest to multiply by."""
     checksums = weight_checksums(model)
     for layers in _packable(model.modules()):
-        _pack(layers, checksums)
+        _pack(layers, checksums, for_few_rows)
 
 
 def drop_packed_weights(model: nn.Module) -> None:
@@ -150,8 +150,8 @@ def _packable(modules: Iterable[nn.Module]) -> list[list[Any]]:
     return [*joined, *([layer] for layer in alone)]
 
 
-def _pack(layers: list[Any], checksums: Checksums) -> Packed:
+def _pack(layers: list[Any], checksums: Checksums, for_few_rows: bool = True) -> Packed:
     first, own = layers[0], [checksums[layer.weight] for layer in layers]
     if first not in _packed or _packed[first][1] != own:
-        _packed[first] = packed(torch.cat([_matrix(layer).detach() for layer in layers])), own
+        _packed[first] = packed(torch.cat([_matrix(layer).detach() for layer in layers]), for_few_rows), own
     return _packed[first][0]

@@ -81,7 +81,8 @@ def planned(
         if _log.isEnabledFor(logging.INFO):
             _log.info("walk: %s; cache: %s; layers: %s", walk, cache, layers_of(request.model))
         sizes = len(request.prompts), request.max_new_tokens, rules.temperature, float64_device(device)
-        yield Engine(guard, rules, *sizes, constraint, None, is_frontier, not no.speculation, static)
+        guide = next((each for each in (constraint, *rules.processors) if _is_guide(each)), None)
+        yield Engine(guard, rules, *sizes, constraint, None, is_frontier, not no.speculation, static, guide)
 
 
 def _obstacles(
@@ -133,6 +134,10 @@ def _pool_runner(prefill: Prefill, rules: RequestRules, width: int) -> Runner:
     if type(mask) is CatalogueConstraint and not rules.needs_host:
         return SkippingRunner(runner, mask, prefill.logits)
     return runner
+
+
+def _is_guide(rule: Any) -> bool:
+    return type(rule).__module__.startswith("sbs_decode.") and bool(getattr(rule, "forced", None))
 
 
 def _first(*reasons: tuple[Any, str | None]) -> str | None:

@@ -35,11 +35,14 @@ def arithmetic(dtype: torch.dtype) -> torch.dtype:
     return dtype if is_native or dtype.itemsize > 2 else torch.float32
 
 
-def packed(weight: Tensor) -> Packed:
-    """Few rows are bound by reading the weight, so it is kept in 16 bits wherever that loses nothing."""
-    dtype = arithmetic(weight.dtype)
+def packed(weight: Tensor, for_few_rows: bool = True) -> Packed:
+    """Few rows are bound by reading the weight, so it is kept in 16 bits wherever that loses nothing.
+
+    That takes longer to pack, and gains nothing on many rows.
+    """
+    dtype, may_halve = arithmetic(weight.dtype), for_few_rows or weight.itemsize == 2
     weight = weight.to(dtype)
-    if dtype == torch.float32 and (fbgemm := compat.fbgemm_linear()) and _fits_float16(weight):
+    if may_halve and dtype == torch.float32 and (fbgemm := compat.fbgemm_linear()) and _fits_float16(weight):
         halves, multiply = fbgemm[0](weight), fbgemm[1]
         return Packed(lambda input: multiply(input, halves), dtype)
     pack, multiply = compat.onednn_linear()
