@@ -60,7 +60,7 @@ def test_every_private_name_exists():
     model, processor = tiny_llama(), transformers.PrefixConstrainedLogitsProcessor(print, 1)
     owners = [model, model.config, processor, GenerationConfig, generation_utils, transformers.modeling_utils]
     owners += [transformers.masking_utils, transformers.Pipeline, torch._dynamo, torch._dynamo.config]
-    owners += [torch.ops.aten]
+    owners += [torch.ops.aten, torch.ops.aten.mm.default]
     owners += [torch.overrides, torch.utils._python_dispatch]
     owners += [torch.ops.mkldnn] if torch.backends.mkldnn.is_available() else []
     calls = [node for node in ast.walk(ast.parse(inspect.getsource(compat))) if isinstance(node, ast.Call)]

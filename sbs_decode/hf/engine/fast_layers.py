@@ -22,7 +22,7 @@ def use_fast_layers(clones: dict[nn.Module, nn.Module], checksums: Checksums) ->
         if kind is nn.Dropout:
             clone.__class__ = nn.Identity
         elif compat.is_rms_norm(kind) and module.weight in checksums:
-            vars(clone)["forward"] = RmsNorm(module)
+            vars(clone)["forward"] = RmsNorm(module).forward
     fuse_layers([*clones.values()])
 
 

@@ -18,11 +18,10 @@ from sbs_decode.hf.quirks import layer_family
 
 
 def fuse_layers(clones: list[nn.Module]) -> None:
-    verdicts: dict[tuple[type, ...], bool] = {}
     for clone in clones:
         if (family := layer_family(clone)) and _suits(clone):
             with suppress(_CannotFuse):
-                vars(clone)["forward"] = {"llama": _LlamaLayer, "t5": _T5Layer}[family](clone, verdicts)
+                vars(clone)["forward"] = {"llama": _LlamaLayer, "t5": _T5Layer}[family](clone)
 
 
 def _suits(layer: nn.Module) -> bool:
@@ -38,30 +37,30 @@ def _suits(layer: nn.Module) -> bool:
 class FusedLayer(ABC):
     """The `forward` of a clone's layer, whose projections are packed. Other passes take the stock one.
 
-    Of the layers that consist of the same kinds of module, the first to take a step runs both. The stock one
-    takes over if they differ. Within a step, states have the dtype of the packed weights.
+    Its first step runs both, and the stock one takes over if they differ. Within a step, states have the
+    dtype of the packed weights.
     """
 
-    def __init__(self, layer: Any, verdicts: dict[tuple[type, ...], bool], attention: Any) -> None:
+    def __init__(self, layer: Any, attention: Any) -> None:
         self._stock, self._index = copy.copy(layer).forward, attention.layer_idx
-        self._verdicts, self._kinds = verdicts, tuple(map(type, layer.modules()))
+        self._is_right: bool | None = None
         self._options = {"scaling": attention.scaling}
         self._dtype = arithmetic(next(layer.parameters()).dtype)
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        cache, is_right = kwargs.get("cache", kwargs.get("past_key_values")), self._verdicts.get(self._kinds)
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
         layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
         layer = layers[self._index] if self._index < len(layers) else None
-        if is_right is False or not isinstance(layer, PoolLayer):
+        if self._is_right is False or not isinstance(layer, PoolLayer):
             return self._stock(hidden_states, *args, **kwargs)
         states, *others = self._step(hidden_states.to(self._dtype), layer, cache, args, kwargs)
         states = states.to(hidden_states.dtype)
-        if is_right:
+        if self._is_right:
             return (states, *others) if others else states
         output = self._stock(hidden_states, *args, **kwargs)
         stock, *more = output if isinstance(output, tuple) else [output]
         tolerance = max(4 * torch.finfo(stock.dtype).eps, 1e-4)
-        self._verdicts[self._kinds] = len(more) == len(others) and bool(agrees(states, stock, tolerance))
+        self._is_right = len(more) == len(others) and bool(agrees(states, stock, tolerance))
         return output
 
     @abstractmethod
@@ -70,9 +69,9 @@ class FusedLayer(ABC):
 
 
 class _LlamaLayer(FusedLayer):
-    def __init__(self, layer: Any, verdicts: dict[tuple[type, ...], bool]) -> None:
+    def __init__(self, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        super().__init__(layer, verdicts, attention)
+        super().__init__(layer, attention)
         self._depth = attention.head_dim
         self._norms = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
         self._head_norms = [
@@ -108,9 +107,9 @@ def _rotation(layer: PoolLayer, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
 
 
 class _T5Layer(FusedLayer):
-    def __init__(self, layer: Any, verdicts: dict[tuple[type, ...], bool]) -> None:
+    def __init__(self, layer: Any) -> None:
         own, cross = layer.layer[0].SelfAttention, layer.layer[1].EncDecAttention
-        super().__init__(layer, verdicts, own)
+        super().__init__(layer, own)
         self._attention, self._biases = own, torch.empty(0, device="cpu")
         self._norms, dense = [_norm(each.layer_norm) for each in layer.layer], layer.layer[2].DenseReluDense
         self._qkv, self._out = _product(own.q, own.k, own.v), _product(own.o)
@@ -149,16 +148,18 @@ class _CannotFuse(Exception):
 
 def _product(*layers: Any) -> Any:
     """It gives the outputs of these layers side by side."""
-    first = layers[0].forward
-    if not isinstance(first, Part) or len(first.product.layers) != len(layers):
+    product = getattr(layers[0].forward, "product", None)
+    if not product or [each.forward for each in layers] != [
+        Part(product, at) for at in range(len(product.layers))
+    ]:
         raise _CannotFuse
-    return first.product.multiply
+    return product.multiply
 
 
 def _norm(module: Any) -> Any:
-    if not isinstance(module.forward, RmsNorm):
+    if not isinstance(norm := getattr(module.forward, "__self__", None), RmsNorm):
         raise _CannotFuse
-    return module.forward.normalize
+    return norm.normalize
 
 
 def _gated(activation: Any, joined: Tensor) -> Tensor:

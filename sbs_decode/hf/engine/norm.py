@@ -15,7 +15,7 @@ class RmsNorm:
         self._dtype, self._scale = weight.dtype, weight.float() * math.sqrt(weight.shape[-1])
         self._floor = self._scale.new_tensor(math.sqrt(weight.shape[-1] * module.variance_epsilon))
 
-    def __call__(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Tensor:
         dtype = hidden_states.dtype
         if dtype != self._dtype or dtype == torch.float64 or hidden_states.shape[-1] != self._scale.shape[-1]:
             return self._stock(hidden_states)

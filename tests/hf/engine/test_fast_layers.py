@@ -96,7 +96,7 @@ def fused_steps(monkeypatch):
 
     def noting(layer, *args, **kwargs):
         output = call(layer, *args, **kwargs)
-        steps.extend(layer._verdicts.values())
+        steps.extend({layer._is_right} - {None})
         return output
 
     monkeypatch.setattr(fused_layer.FusedLayer, "__call__", noting)
