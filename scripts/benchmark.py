@@ -1,11 +1,11 @@
 """Time six workloads beside stock `generate`, CTranslate2 and vLLM, interleaved, on new inputs for each seed.
 
-float32 runs against CTranslate2's float32, and bfloat16 against its int8 and against vLLM's bfloat16.
-The file goes through the command, which counts as optimized. The profile is of the first seed.
+float32 runs against CTranslate2's float32, and bfloat16 against its int8 and against vLLM. A peer runs in
+several settings, and its fastest one counts. The file goes through the command,
+which counts as optimized. The profile is of the first seed.
 """
 
 import copy
-import math
 import random
 import signal
 import sys
@@ -19,10 +19,10 @@ import ctranslate2_peer
 import floors
 import measuring
 import torch
-import vllm_peer
 import workloads
-from benchmark_tables import CTRANSLATE2, VLLM, Result, report
-from measuring import SMOLLM, T5, Cost, measure
+from benchmark_tables import Result, report
+from measuring import SMOLLM, T5, measure
+from peers import CTranslate2, Vllm
 from workloads import COMPILED, DEFAULT, OPTIMIZED, STOCK, WORKLOADS
 
 import sbs_decode
@@ -47,25 +47,14 @@ class Contest:
                 mode: partial(workloads.generate, optimized if mode == OPTIMIZED else model, mode)
                 for mode in args.modes
             }
-        if workload.model == T5 and CTRANSLATE2 in peers:
-            compute_type = ctranslate2_peer.COMPUTE_TYPES[dtype]
-            replicas = args.replicas if workload.is_file else 1
-            self.result.peer = f"{CTRANSLATE2} {compute_type}" + f", {replicas} replicas" * (replicas > 1)
-            self.peer = lambda workload, ids: peers[CTRANSLATE2](
-                compute_type, replicas, ids, workload.k, workload.max_new_tokens
-            )
-        elif workload.model == SMOLLM and dtype == "bfloat16" and VLLM in peers:
-            self.result.peer = f"{VLLM} {dtype}"
-            self.peer = lambda workload, ids: Cost(
-                peers[VLLM](*ids, workload.k, workload.temperature, workload.max_new_tokens), math.nan
-            )
-        self.modes = [*self.calls, *filter(None, [self.result.peer])]
+        self.peers = {name: call for peer in peers for name, call in peer.settings(workload, dtype)}
+        self.modes, self.result.peers = [*self.calls, *self.peers], [*self.peers]
         self.result.costs.update({mode: [] for mode in self.modes})
 
     def warm_up(self, spare_inputs, rounds):
         short = self.workload._replace(max_new_tokens=2)
-        if self.result.peer:
-            self.peer(short, spare_inputs.ids()[: ctranslate2_peer.BATCH_SIZE])
+        for peer in self.peers.values():
+            peer(short, spare_inputs.ids()[: ctranslate2_peer.BATCH_SIZE])
         if self.workload.is_file:
             one_line = spare_inputs._replace(sentences=["Yes."])
             self.start_up = partial(self.calls[OPTIMIZED], short, one_line, 0)
@@ -84,8 +73,8 @@ class Contest:
                 self.result.failed.append(mode)
 
     def time(self, mode, inputs, seed):
-        if mode == self.result.peer:
-            self.result.costs[mode].append(self.peer(self.workload, inputs.ids()))
+        if mode in self.peers:
+            self.result.costs[mode].append(self.peers[mode](self.workload, inputs.ids()))
             return
         outputs = []
         has_rows = mode == OPTIMIZED and self.args.device.type == "cpu" and not workloads.IS_FIRST_RELEASE
@@ -135,12 +124,13 @@ def run_workload(name, args, peers=(), turn=nullcontext):
 
 
 def run_in_sequence(args, turn=nullcontext):
-    models, peers = {WORKLOADS[name].model for name in args.workloads}, {}
+    models, peers = {WORKLOADS[name].model for name in args.workloads}, []
     with ExitStack() as stack:
         if args.ctranslate2 and T5 in models:
-            peers[CTRANSLATE2] = stack.enter_context(ctranslate2_peer.searcher(args.device))
+            has_choice = args.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+            peers += [CTranslate2(stack, args.device, each) for each in [None, *["AVX2"] * has_choice]]
         if args.vllm and SMOLLM in models and "bfloat16" in args.dtype:
-            peers[VLLM] = stack.enter_context(vllm_peer.sampler(args.vllm, SMOLLM, torch.get_num_threads()))
+            peers += [Vllm(stack, args.vllm, dtype) for dtype in args.vllm_dtype]
         # CTranslate2 may still be converting its model. Its workloads come first, and their warm-up waits.
         return [run_workload(name, args, peers, turn) for name in args.workloads]
 
@@ -171,8 +161,8 @@ def parse_arguments():
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--modes", nargs="+", choices=[*modes, COMPILED], default=modes, help=f"(default: not {COMPILED})")
     add("--ctranslate2", action="store_true", help="add that peer, which must be installed")
-    add("--replicas", type=int, default=1, help="of CTranslate2 on the file, which divide the threads")
     add("--vllm", type=Path, metavar="VENV", help="add that peer, from the environment of vllm_server.sh")
+    add("--vllm-dtype", nargs="+", default=["float32", "bfloat16"], help="each takes minutes to compile")
     add("--no-profile", dest="profile", action="store_false", help="save a second call of each workload")
     add(
         "--lock", type=Path, help="a file shared with other runs of one workload, so that each is timed alone"

@@ -2,8 +2,11 @@
 
 import json
 import random
+import subprocess
+import sys
 import tempfile
 from functools import cache, partial
+from itertools import starmap
 from pathlib import Path
 
 import measuring
@@ -92,6 +95,61 @@ class Features:
             loop = partial(score_pairs, metric, texts()[0][:100])
             yield f"MBR, {name}", call, "sacrebleu on at most 100 of the texts", loop
 
+    def catalogue(self, size):
+        k, items = {"small": (10, 1000), "large": (200, 1_000_000)}[size]
+        sample = self.sampler(Workload(T5, k, 1.0, 4, sentences=4))
+        yield (
+            "masking by a catalogue",
+            partial(sample, grammar=catalogue(items), conditional=False),
+            "none",
+            sample,
+        )
+
+    def long_output(self, size):
+        length = {"small": 200, "large": 2000}[size]
+        workload = Workload(SMOLLM, 4, 1.0, length, prompt_tokens=16)
+        model, inputs = self.model(SMOLLM), self.inputs(workload).tensors
+        stock = {"do_sample": True, "top_k": 0, "num_return_sequences": 4, "max_new_tokens": length}
+        stock = partial(model.generate, **inputs, **stock, min_new_tokens=length)
+        yield "long output", partial(self.sampler(workload), min_new_tokens=length), "stock sampling", stock
+
+    def start_up(self, size):
+        name, kind = {"small": (T5, "Seq2SeqLM"), "large": (SMOLLM, "CausalLM")}[size]
+        load = f"t.AutoModelFor{kind}.from_pretrained({name!r}); t.AutoTokenizer.from_pretrained({name!r})"
+        ours = partial(python, "-m", "sbs_decode", "sample", name, "Yes.", "--max-new-tokens=2")
+        yield (
+            "start-up",
+            ours,
+            "loading the model",
+            partial(python, "-c", f"import transformers as t; {load}"),
+        )
+
+    def score(self, size):
+        """The large file repeats each of 16 lines' samples, since drawing thousands would take long."""
+        source, samples, reference = (Path(self.folder, name) for name in ("few", "samples", "theirs"))
+        source.write_text("\n".join(self.lines[:16]), encoding="utf-8")
+        drawn = run_command("sample", T5, "-k10", file=source, prefix=PREFIX, temperature=0.5, seed=0)
+        records = [*map(json.loads, drawn)] * {"small": 1, "large": 100}[size]
+        numbered = (each | {"line": at, "inputs_count": len(records)} for at, each in enumerate(records, 1))
+        samples.write_text("".join(json.dumps(each) + "\n" for each in numbered), encoding="utf-8")
+        references = [self.references[each["line"] - 1] for each in records]
+        reference.write_text("\n".join(references), encoding="utf-8")
+        pairs = [
+            (each["text"], [own])
+            for record, own in zip(records, references, strict=True)
+            for each in record["samples"]
+        ]
+        ours, metric = (
+            partial(run_command, "score", str(samples), str(reference), metric="chrf"),
+            sacrebleu.CHRF(),
+        )
+        yield (
+            "sbs-decode score",
+            ours,
+            "sacrebleu on each text",
+            lambda: [*starmap(metric.sentence_score, pairs)],
+        )
+
     def commands(self, size):
         chosen = random.Random(0).sample(range(len(self.lines)), {"small": 1, "large": 16}[size])
         source, reference = (Path(self.folder, name) for name in ("source", "reference"))
@@ -104,6 +162,17 @@ class Features:
         evaluate = partial(run_command, "evaluate", T5, str(source), str(reference), "-k10", **options)
         yield "sbs-decode sample", sample, "--distinct tokens", tokens
         yield "sbs-decode evaluate", evaluate, "sample --distinct tokens", tokens
+
+
+@cache
+def catalogue(items):
+    """Items of four random codes, each from 256 tokens of its own."""
+    codes = torch.randint(256, (items, 4), generator=torch.Generator().manual_seed(0))
+    return sbs_decode.Grammar.tokens(codes + 3 + 256 * torch.arange(4))
+
+
+def python(*arguments):
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
 
 
 def teacher_forced(model, samples, input_ids, attention_mask):
@@ -133,7 +202,8 @@ def score_pairs(metric, texts):
 
 
 def main():
-    names = ["generate", "rescore", "extend", "distinct_by", "grammar", "mbr", "commands"]
+    names = ["generate", "rescore", "extend", "distinct_by", "grammar", "catalogue", "long_output", "mbr"]
+    names += ["commands", "score", "start_up"]
     parser, examples = measuring.parser(__doc__), Path(__file__).parents[1] / "examples"
     parser.add_argument("--source", type=Path, default=examples / "sentences.en", help="English sentences")
     parser.add_argument("--reference", type=Path, default=examples / "sentences.fr", help="their French")

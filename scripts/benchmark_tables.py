@@ -9,8 +9,6 @@ from floors import Profile
 from measuring import Cost, print_table
 from workloads import COMPILED, DEFAULT, OPTIMIZED, STOCK
 
-CTRANSLATE2, VLLM = "CTranslate2", "vLLM"
-
 
 @dataclass
 class Result:
@@ -18,8 +16,8 @@ class Result:
 
     costs: dict[str, list[Cost]] = field(default_factory=lambda: defaultdict(list))
     """Each mode's cost for each seed."""
-    peer: str = ""
-    """The mode that is another library, if one ran."""
+    peers: list[str] = field(default_factory=list)
+    """The modes that are another library's."""
     failed: list[str] = field(default_factory=list)
     """The modes that raised an error."""
     rows: int = 0
@@ -28,6 +26,11 @@ class Result:
     """Of the first seed."""
     start_up: Cost | None = None
     """Of the command. Its seconds are taken off, but its peak, which is mostly the model, is not."""
+
+    @property
+    def peer(self):
+        """The fastest of them."""
+        return min(self.peers, key=lambda mode: sum(self.seconds(mode)), default="")
 
     def seconds(self, mode):
         return [cost.seconds for cost in self.costs[mode]]
@@ -72,7 +75,7 @@ def _over_stock(result):
 
 def _seconds(result):
     for mode in result.costs:
-        yield "peer" if mode == result.peer else mode, f"{mean(result.seconds(mode)):.2f}"
+        yield mode, f"{mean(result.seconds(mode)):.3f}"
     if result.start_up:
         yield "start-up, taken off", f"{result.start_up.seconds:.2f}"
 
@@ -80,7 +83,7 @@ def _seconds(result):
 def _megabytes(result):
     for mode, costs in result.costs.items():
         if not math.isnan(peak := max(cost.megabytes for cost in costs)):
-            yield "peer" if mode == result.peer else mode, f"{peak:.0f}"
+            yield mode, f"{peak:.0f}"
     if result.start_up:
         yield "start-up, included", f"{result.start_up.megabytes:.0f}"
 

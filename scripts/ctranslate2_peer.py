@@ -1,6 +1,8 @@
 """CTranslate2's beam search on t5-small, as a peer in the benchmark."""
 
+import math
 import multiprocessing
+import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -16,12 +18,15 @@ BATCH_SIZE = 16
 
 
 @contextmanager
-def searcher(device):
-    """A function that gives the cost of a search. It takes the arguments of `_beam_search` after `device`."""
+def searcher(device, instructions=None):
+    """A function that gives the cost of a search. It takes the arguments of `_beam_search` after `device`.
+
+    Some processors that have AVX-512 run it faster if its `instructions` are AVX2.
+    """
     # In the caller's process, its OpenMP threads would slow down every later call of torch.
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as process:
-        converted = process.submit(_convert, folder)
+        converted = process.submit(_convert, folder, instructions)
 
         def beam_search(*arguments):
             converted.result()
@@ -30,7 +35,9 @@ def searcher(device):
         yield beam_search
 
 
-def _convert(folder):
+def _convert(folder, instructions):
+    if instructions:
+        os.environ.update(CT2_FORCE_CPU_ISA=instructions, ONEDNN_MAX_CPU_ISA=instructions)
     import ctranslate2
 
     transformers.logging.disable_progress_bar()
@@ -42,7 +49,7 @@ def _beam_search(folder, device, compute_type, replicas, sources, k, max_new_tok
     translate = partial(
         translator.translate_batch,
         [tokenizer.convert_ids_to_tokens(ids) for ids in sources],
-        max_batch_size=BATCH_SIZE,  # it sorts the sources by length
+        max_batch_size=min(BATCH_SIZE, math.ceil(len(sources) / replicas)),  # it sorts them by length
         beam_size=k,
         num_hypotheses=k,
         length_penalty=0,

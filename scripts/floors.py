@@ -9,7 +9,7 @@ from unittest import mock
 from torch.profiler import ProfilerActivity, profile
 
 PRODUCTS = {"aten::linear", "aten::addmm", "aten::addmm_", "aten::mm", "aten::mv", "aten::addmv"}
-PRODUCTS |= {"aten::mkldnn_linear", "mkldnn::_linear_pointwise"}
+PRODUCTS |= {"aten::mkldnn_linear", "mkldnn::_linear_pointwise", "quantized::linear_dynamic_fp16"}
 ATTENTION = {"aten::scaled_dot_product_attention", "aten::_scaled_dot_product_flash_attention_for_cpu"}
 ATTENTION |= {"aten::bmm", "aten::baddbmm", "aten::baddbmm_", "aten::softmax"}
 ATTENTION |= {"aten::sparse_sampled_addmm", "aten::embedding_bag"}

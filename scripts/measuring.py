@@ -82,7 +82,7 @@ def describe(args):
     where = (
         torch.cuda.get_device_name(args.device)
         if args.device.type == "cuda"
-        else f"{torch.get_num_threads()} threads"
+        else f"{torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}"
     )
     weights = f"{args.random_weights} shapes with random" if args.random_weights else "pretrained"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"

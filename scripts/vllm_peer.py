@@ -1,4 +1,4 @@
-"""vLLM's plain sampling with n = k on SmolLM2, in bfloat16, as a peer in the benchmark.
+"""vLLM's plain sampling with n = k on SmolLM2, as a peer in the benchmark.
 
 vLLM needs a torch of its own, so this file also runs as a worker in vLLM's environment. The engine lives in
 that one process. A server's scheduler would spin on a core, both while vLLM decodes and while we do.
@@ -18,7 +18,7 @@ BLOCK_SIZE = 32
 
 
 @contextmanager
-def sampler(venv, model, threads):
+def sampler(venv, model, dtype, threads):
     """A function that gives vLLM's seconds for a prompt's ids, k, the temperature and the length limit."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
         "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -32,7 +32,7 @@ def sampler(venv, model, threads):
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    command, pipe = [venv / "bin" / "python", Path(__file__), model], subprocess.PIPE
+    command, pipe = [venv / "bin" / "python", Path(__file__), model, dtype], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, text=True) as worker:
         _reply(worker)
         yield partial(_ask, worker)
@@ -50,12 +50,16 @@ def _reply(worker):
     return json.loads(line)
 
 
-def _work(model):
+def _work(model, dtype):
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to standard output
+    import torch
+
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # vLLM has no variable that turns AVX-512 off
+        torch.cpu._is_avx512_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     from vllm import LLM, SamplingParams
 
-    engine = LLM(model, dtype="bfloat16", max_model_len=1024, block_size=BLOCK_SIZE, generation_config="vllm")
+    engine = LLM(model, dtype=dtype, max_model_len=1024, block_size=BLOCK_SIZE, generation_config="vllm")
     print(json.dumps("ready"), file=replies)
     for line in sys.stdin:
         prompt, sampling = json.loads(line)
@@ -67,4 +71,4 @@ def _work(model):
 
 
 if __name__ == "__main__":
-    _work(sys.argv[1])
+    _work(*sys.argv[1:])

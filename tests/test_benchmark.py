@@ -1,3 +1,4 @@
+import math
 import sys
 from pathlib import Path
 
@@ -43,7 +44,8 @@ def test_the_profile_gives_an_operation_to_one_share(operation, share):
 
 def test_the_report_gives_ratios_of_total_time_and_leaves_out_what_did_not_run(capsys):
     costs = {"optimized": [Cost(1, 10), Cost(3, 30)], "Peer int8": [Cost(3, 5), Cost(3, 5)]}
-    report({("batch", "bfloat16"): Result(costs, "Peer int8", rows=12, nodes=10)})
+    costs["Slower peer"] = [Cost(1, math.nan), Cost(6, math.nan)]
+    report({("batch", "bfloat16"): Result(costs, ["Slower peer", "Peer int8"], rows=12, nodes=10)})
     text = capsys.readouterr().out
     assert "| batch | bfloat16 | Peer int8 | 1.50x (1.00-3.00) |" in text
     assert "| batch | bfloat16 | 30 | 5 |" in text

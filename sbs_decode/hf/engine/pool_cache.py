@@ -27,7 +27,7 @@ from sbs_decode.search.table import Array
 _MIN_DENSE_SOURCE = 128
 # The pool begins with room for this many steps, within a limit. It takes no memory until it is written.
 _STEPS_AHEAD, _MOST_SPARE_ENTRIES = 64, 2**14
-# oneDNN compiles and keeps kernels for each new number of rows.
+# oneDNN compiles and keeps kernels for each new number of rows, which would take hundreds of megabytes.
 _ROW_MULTIPLE, _FEW_ROWS = 4, 16
 
 
