@@ -110,6 +110,8 @@ class _T5Layer(FusedLayer):
     def __init__(self, layer: Any) -> None:
         own, cross = layer.layer[0].SelfAttention, layer.layer[1].EncDecAttention
         super().__init__(layer, own)
+        if next(layer.parameters()).dtype == torch.float16:  # the stock layer clamps what overflows
+            raise _CannotFuse
         self._attention, self._biases = own, torch.empty(0, device="cpu")
         self._norms, dense = [_norm(each.layer_norm) for each in layer.layer], layer.layer[2].DenseReluDense
         self._qkv, self._out = _product(own.q, own.k, own.v), _product(own.o)
