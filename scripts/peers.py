@@ -27,7 +27,8 @@ class CTranslate2:
 
 class Vllm:
     def __init__(self, stack, venv, dtype):
-        self.sample = stack.enter_context(vllm_peer.sampler(venv, SMOLLM, dtype, torch.get_num_threads()))
+        processor = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+        self.sample = stack.enter_context(vllm_peer.sampler(venv, SMOLLM, dtype, *processor))
         self.name = f"vLLM {dtype}"
 
     def settings(self, workload, dtype):

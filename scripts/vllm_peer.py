@@ -18,7 +18,7 @@ BLOCK_SIZE = 32
 
 
 @contextmanager
-def sampler(venv, model, dtype, threads):
+def sampler(venv, model, dtype, threads, instructions):
     """A function that gives vLLM's seconds for a prompt's ids, k, the temperature and the length limit."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
         "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}",
@@ -26,6 +26,7 @@ def sampler(venv, model, dtype, threads):
         "OMP_NUM_THREADS": str(threads),
         "KMP_BLOCKTIME": "5",  # as vLLM sets it for its own workers
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_CACHE_ROOT": str(venv / f"cache-{instructions}"),  # it holds compiled kernels
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_LOGGING_LEVEL": "ERROR",
         "VLLM_NO_USAGE_STATS": "1",
