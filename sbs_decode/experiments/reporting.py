@@ -78,8 +78,9 @@ def save_figure(draw: Callable[[], Figure], stem: Path) -> list[Path]:
     with matplotlib.rc_context(_STYLE):
         figure = draw()
         handles, labels = figure.axes[0].get_legend_handles_labels()
-        columns = 3 if len(labels) % 3 == 0 or len(labels) > 4 else 4
+        columns = 4 if len(labels) == 4 else 3
         figure.legend(handles, labels, loc="outside upper center", ncols=columns, frameon=False)
+        figure.align_ylabels()
         figure.savefig(png)
         figure.savefig(pdf, metadata={"CreationDate": None})  # the same results give the same bytes
     return [png, pdf]

@@ -21,7 +21,7 @@ _ESTIMATORS = {
     "systematic_beam_normalized": ("Systematic beam, normalised", reporting.SKY, "x--"),
     "conditional_poisson_beam": ("Conditional Poisson beam", reporting.PURPLE, "P-"),
     "conditional_poisson_beam_normalized": ("Conditional Poisson, normalised", reporting.PURPLE, "x--"),
-    "beam": ("Beam search, lower bound", "black", ".:"),
+    "beam": ("Beam search, lower bound", "black", "+:"),
     "beam_normalized": ("Beam search, normalised", "black", ".--"),
 }
 
@@ -37,14 +37,14 @@ def most_varied(summary: Sequence[Row]) -> list[int]:
 def draw_estimates(summary: Sequence[Row], shown: Sequence[str], quantity: str) -> Figure:
     """The mean and the central 95% of the repetitions, with a row of panels per sentence."""
     lines = {line: f"Line {line}\n{_QUANTITIES[quantity]}" for line in most_varied(summary)}
+    # The bars stand side by side, so that none hides another.
+    step = min([1.2, *np.diff(np.log(distinct(summary, "k")))]) / max(6, len(shown))
     for axes, case in _panels(where(summary, quantity=quantity), "line", lines):
-        reference = case[0]["reference"]
-        axes.axhline(reference, color="gray", linewidth=0.6)
+        axes.axhline(reference := case[0]["reference"], color="gray", linewidth=0.6)
         for place, (rows, line, style) in enumerate(_series(case, shown)):
-            # The bars stand side by side, so that none hides another.
-            sizes = column(rows, "k") * 1.09 ** (place - len(shown) / 4 if rows[0]["variance"] else 0)
-            axes.plot(sizes, column(rows, "mean"), line, linewidth=0.7, markersize=2, **style)
-            axes.vlines(sizes, column(rows, "low"), column(rows, "high"), style["color"], linewidth=0.7)
+            sizes = column(rows, "k") * np.exp(step * (place - 1.5) * column(rows, "variance").any())
+            axes.plot(sizes, column(rows, "mean"), line, linewidth=0.7, **style)
+            axes.vlines(sizes, column(rows, "low"), column(rows, "high"), style["color"], linewidth=1)
         # The unnormalised estimates stray so far at small k that they would flatten all the others.
         plain = where(case, estimator="monte_carlo")
         ends = [reference, *column(plain, "low"), *column(plain, "high")]
@@ -82,7 +82,7 @@ def _panels(rows: Sequence[Row], name: str, labels: dict[Any, str]) -> list[tupl
         left.set_ylabel(label)
     for top, bottom, temperature in zip(panels[0], panels[-1], temperatures, strict=True):
         top.set_title(f"Temperature {temperature:g}")
-        bottom.set(xlabel="Sample size $k$", xscale="log", xlim=(sizes[0] / 1.4, sizes[-1] * 1.4))
+        bottom.set(xlabel="Sample size $k$", xscale="log", xlim=(sizes[0] / 1.6, sizes[-1] * 1.6))
         bottom.set_xticks(ticks := sizes[:: 1 + len(sizes) // 8], map(str, ticks))
         bottom.set_xticks([], minor=True)
     cases = [where(rows, temperature=each, **{name: value}) for value in labels for each in temperatures]
