@@ -25,6 +25,7 @@ class Experiment(NamedTuple):
     """Also its section of the config, and the stem of its files."""
     progress_label: str
     choose: Callable[[Sequence[Sentence], Config], list[Sentence]]
-    tasks: Callable[[Sequence[Sentence], Translator, Config], list[Task]]
+    tasks: Callable[[Translator, Config, int], list[Task]]
+    """The number is the free bytes of the fullest accelerator, or 0 on a CPU."""
     report: Callable[[list[Result], Record, str, Config], list[Path]]
     """Given BLEU's tokenizer, writes tables and figures into `config.out`, and returns their paths."""

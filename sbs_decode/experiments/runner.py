@@ -40,7 +40,7 @@ def decode(experiment: Experiment, config: Config) -> bool:
         with store.locked() if is_main else nullcontext():
             finished = processes.from_main(store.finished(identity) if is_main else set())
             free_bytes = min(processes.gather(free_memory(model.model.device)))
-            tasks = experiment.tasks(sentences, Translator(model, config, free_bytes), config)
+            tasks = experiment.tasks(Translator(model, sentences, config), config, free_bytes)
             processes.check_same({"the split into batches": digest([task.ids for task in tasks])})
             # A task that was stored in part is run whole, so that it rounds as it would have the first time.
             pending = [task for task in tasks if not finished.issuperset(task.ids)]

@@ -35,18 +35,16 @@ class _Limited:
         )
 
 
-@dataclass
 class Translator:
-    text_model: TextModel
-    config: Config
-    free_bytes: int
-    """Of the fullest accelerator, or 0 on a CPU."""
-
-    def encode(self, sentences: Sequence[Sentence]) -> list[Prompt]:
+    def __init__(self, model: TextModel, sentences: Sequence[Sentence], config: Config) -> None:
         lines, sources, references = zip(*sentences, strict=True)
-        targets = self.text_model.tokenizer(text_target=list(references), verbose=False).input_ids
+        self.text_model, self.sentences = model, dict(zip(lines, sentences, strict=True))
+        self.prompts = model.encode(sources, config.prefix, lines=lines, chat=config.chat)
+        targets = model.tokenizer(text_target=list(references), verbose=False).input_ids
         self._reference_lengths = dict(zip(lines, map(len, targets), strict=True))
-        return self.text_model.encode(sources, self.config.prefix, lines=lines, chat=self.config.chat)
+
+    def sentence_fields(self, prompt: Prompt) -> dict[str, Any]:
+        return self.sentences[prompt.line]._asdict() | {"length_limit": self.length_limit(prompt)}
 
     def length_limit(self, prompt: Prompt) -> int:
         """Room for a translation, but not for a model that repeats itself without end."""

@@ -13,7 +13,7 @@ from transformers import AutoModelForSeq2SeqLM
 from sbs_decode.experiments.decoders import Decoder
 from sbs_decode.experiments.diversity.measures import measure, ngram_diversity
 from sbs_decode.experiments.diversity.summary import Bootstrap
-from sbs_decode.experiments.estimation.summary import summarize
+from sbs_decode.experiments.estimation.summary import mean_errors, summarize
 from sbs_decode.experiments.reporting import where
 from sbs_decode.experiments.translator import Translator
 
@@ -85,6 +85,18 @@ def test_estimation_results_give_the_textbook_estimates():
     errors = ("reference", "bias", "variance", "squared_error", "squared_error_over_normalized")
     assert [rows["monte_carlo", 1][name] for name in errors] == pytest.approx([75, -25, 5000, 3125, 5])
     assert rows["monte_carlo", 3]["squared_error_over_normalized"] is None  # which is exact here
+
+
+def test_errors_are_averaged_over_the_sentences_alone():
+    case = {"quantity": "bleu", "temperature": 1.0, "estimator": "beam"}
+    summary = [
+        case | {"line": line, "k": k, "squared_error": line * k, "reference_stderr": line}
+        for line in (1, 3)
+        for k in (1, 5)
+    ]
+    assert mean_errors(summary) == [
+        case | {"k": k, "squared_error": 2 * k, "reference_variance": 5} for k in (1, 5)
+    ]
 
 
 def test_comparisons_follow_the_curve_and_pair_the_sentences():

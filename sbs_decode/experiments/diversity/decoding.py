@@ -30,8 +30,7 @@ def grid(settings: Diversity) -> list[Decoder]:
     ]
 
 
-def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config) -> list[Task]:
-    by_line = {sentence.line: sentence for sentence in sentences}
+def tasks(translator: Translator, config: Config, free_bytes: int) -> list[Task]:
     decoders, width = grid(config.diversity), max(config.diversity.sizes)
 
     @Halving
@@ -42,17 +41,14 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
         described, results = iter(translator.describe(samples)), []
         for prompt, seed in zip(batch, seeds, strict=True):
             searches = [each for decoder in decoders for each in _searches(decoder, next(described), seed)]
-            texts = share_texts(searches)
-            results.append(
-                {"id": str(prompt.line), **by_line[prompt.line]._asdict()}
-                | {"length_limit": translator.length_limit(prompt), "texts": texts, "searches": searches}
-            )
+            result = {"id": str(prompt.line), **translator.sentence_fields(prompt)}
+            results.append(result | {"texts": share_texts(searches), "searches": searches})
         return results
 
     # With the longest first, a lack of memory shows at once, and the tasks of a round are alike.
-    prompts = sorted(translator.encode(sentences), key=lambda prompt: -len(prompt.ids))
+    prompts = sorted(translator.prompts, key=lambda prompt: -len(prompt.ids))
     model, tokens = translator.text_model.model, len(prompts[0].ids) + translator.length_limit(prompts[0])
-    fitting = inputs_that_fit(model, translator.free_bytes, len(decoders) * width, tokens)
+    fitting = inputs_that_fit(model, free_bytes, len(decoders) * width, tokens)
     size = config.diversity.batch_size or max(_SMALLEST_BATCH, fitting)
     if model.generation_config.min_length:  # it would count the prompts' padding
         size = 1

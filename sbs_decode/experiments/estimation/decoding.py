@@ -64,13 +64,12 @@ def blocks(settings: Estimation) -> Iterator[list[Search]]:
     yield [Search("beam", k) for k in settings.sizes]
 
 
-def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config) -> list[Task]:
-    by_line = {sentence.line: sentence for sentence in sentences}
-    references = {line: [sentence.reference] for line, sentence in by_line.items()}
+def tasks(translator: Translator, config: Config, free_bytes: int) -> list[Task]:
+    references = {line: [sentence.reference] for line, sentence in translator.sentences.items()}
     tokenize = choose_tokenizer(references, config.data.stated_languages[1])
 
     def repeat(prompt: Prompt, temperature: float, block: list[Search], ids: list[str]) -> list[Result]:
-        (method, k, _), reference = block[-1], by_line[prompt.line].reference
+        (method, k, _), reference = block[-1], references[prompt.line][0]
         seed = random.Random(f"{config.seed}/{ids[0]}").getrandbits(63)
         settings: dict[str, Any] = {"k": k, "repeats": len(block), "seed": [seed]}
         if method == "beam":
@@ -84,11 +83,9 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
         described = translator.describe(samples)
         corrections = _bleu_corrections(samples, described, reference, tokenize, config.estimation.sizes)
         found = [rows | _weighting_fields(samples, i) | corrections[i] for i, rows in enumerate(described)]
-        found += [
-            ordinary_sample(rows, k, id) for rows, id in zip(described, ids[len(block) :], strict=False)
-        ]
-        common = by_line[prompt.line]._asdict() | {"length_limit": translator.length_limit(prompt)}
-        common |= {"temperature": temperature}
+        if method == "stochastic_beam":
+            found += map(ordinary_sample, described, [k] * len(block), ids[len(block) :])
+        common = translator.sentence_fields(prompt) | {"temperature": temperature}
         return [
             {"id": id, **common, "method": each.method, "k": each.k, "texts": share_texts([rows]), **rows}
             for id, each, rows in zip(ids, _with_sampling(block), found, strict=True)
@@ -98,7 +95,7 @@ def tasks(sentences: Sequence[Sentence], translator: Translator, config: Config)
         ids = ["/".join(map(str, (prompt.line, temperature, *each))) for each in _with_sampling(block)]
         return Task(ids, sum(each.k for each in block), partial(repeat, prompt, temperature, block, ids))
 
-    cases = product(blocks(config.estimation), config.estimation.temperatures, translator.encode(sentences))
+    cases = product(blocks(config.estimation), config.estimation.temperatures, translator.prompts)
     return [task(*case) for case in cases]
 
 

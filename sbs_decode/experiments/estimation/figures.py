@@ -54,14 +54,14 @@ def draw_estimates(summary: Sequence[Row], shown: Sequence[str], quantity: str) 
     return axes.figure
 
 
-def draw_errors(summary: Sequence[Row], shown: Sequence[str]) -> Figure:
+def draw_errors(errors: Sequence[Row], shown: Sequence[str]) -> Figure:
     """Squared errors as means over the sentences, with a row of panels per quantity."""
     labels = {quantity: f"{name}\nmean squared error" for quantity, name in _QUANTITIES.items()}
-    for axes, case in _panels(summary, "quantity", labels):
+    for axes, case in _panels(errors, "quantity", labels):
         for rows, line, style in _series(case, shown):
-            sizes = distinct(rows, "k")
-            errors = np.array([column(where(rows, k=k), "squared_error").mean() for k in sizes])
-            axes.semilogy(sizes, errors.clip(SMALLEST_ERROR), line, **style)
+            axes.semilogy(
+                column(rows, "k"), column(rows, "squared_error").clip(SMALLEST_ERROR), line, **style
+            )
     return axes.figure
 
 

@@ -29,6 +29,15 @@ def summarize(results: Sequence[Result], sizes: Sequence[int], tokenize: str) ->
     return rows
 
 
+def mean_errors(summary: Sequence[Row]) -> list[Row]:
+    """Means over the sentences. The reference's own variance is a part of each squared error."""
+    names, groups = ("quantity", "temperature", "estimator", "k"), defaultdict(list)
+    for row in summary:
+        groups[*map(row.get, names)].append([row["squared_error"], row["reference_stderr"] ** 2])
+    columns = (*names, "squared_error", "reference_variance")
+    return [dict(zip(columns, (*key, *np.mean(each, 0)), strict=True)) for key, each in groups.items()]
+
+
 def _summarize_case(results: Sequence[Result], bleu: dict[str, float], sizes: Sequence[int]) -> Iterator[Row]:
     """The rows of one sentence at one temperature."""
     by_search = defaultdict(list)
