@@ -37,7 +37,7 @@ class Result:
 
     def speed_up(self, ours, others):
         """The fastest other mode's total time over ours, with the range over the seeds."""
-        if not self.costs.keys() >= {ours, *others}:
+        if ours not in self.costs or not (others := [mode for mode in others if mode in self.costs]):
             return ""
         mine, theirs = self.seconds(ours), min(map(self.seconds, others), key=sum)
         ratios = [their / our for their, our in zip(theirs, mine, strict=True)]
