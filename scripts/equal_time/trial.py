@@ -1,0 +1,83 @@
+"""What the studies share: the two ways to draw, and calls that take turns on one batch."""
+
+import gc
+import random
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sbs_decode
+from sbs_decode.search.beam import beam_search
+from sbs_decode.search.noise import first_child_keys
+from sbs_decode.strategies.baselines import independent_draws
+
+LOW, USUAL = TEMPERATURES = 0.3, 1.0
+DISTINCT, CONTROLLED, ORDINARY = "distinct", "controlled", "ordinary"
+
+
+@dataclass(frozen=True)
+class Study:
+    run: Callable[["Trial"], dict[tuple[str, int], dict[str, float]]]
+    """The measures of each arm and size, as means over the batch."""
+    model: str
+    batches: int
+    batch_size: int
+    sizes: tuple[int, ...]
+    """The k of the distinct samples."""
+    ladders: dict[float, tuple[int, ...]]
+    """For each temperature, numbers of ordinary draws whose times enclose those of the distinct samples."""
+    rounds: int = 1
+    """How often each call is timed."""
+    repeats: int = 0
+    """Further distinct samples, which only measure the error and are not timed."""
+
+
+def ordinary_search(engine, noise_keys, k):
+    """Independent draws that share the passes of equal prefixes, as under `repeats`, but in one sample."""
+    policy = independent_draws(first_child_keys(noise_keys, k))
+    return sbs_decode.Samples.from_tree(beam_search(engine, noise_keys, k, policy))
+
+
+class Trial:
+    """One batch of a study at one temperature."""
+
+    def __init__(self, study: Study, model, tokenizer, items: list[Any], temperature: float, seed: str):
+        self.study, self.model, self.tokenizer, self.items = study, model, tokenizer, items
+        self.temperature, self.rng = temperature, random.Random(seed)
+        self.seconds = defaultdict(float)
+
+    def rows(self):
+        """Run the study: a dict for each arm and size, with its time and its measures."""
+        return [
+            {"temperature": self.temperature, "arm": arm, "size": size, "seconds": self.seconds[arm, size]}
+            | measures
+            for (arm, size), measures in self.study.run(self).items()
+        ]
+
+    def draw(self, arm, size, *inputs, **settings):
+        """A sample with fresh noise, and its texts."""
+        samples = sbs_decode.sample(
+            self.model,
+            *inputs,
+            k=size,
+            seed=self.rng.getrandbits(63),
+            strategy=ordinary_search if arm == ORDINARY else "stochastic_beam",
+            temperature=self.temperature,
+            tokenizer=self.tokenizer,
+            **settings,
+        )
+        return samples, samples.texts(self.tokenizer)
+
+    def take_turns(self, call, arms=(DISTINCT,)):
+        """Time `call(arm, size)` for these arms and the ladder, in a random order, and yield each result."""
+        cases = [(arm, size) for arm in arms for size in self.study.sizes]
+        cases += [(ORDINARY, size) for size in self.study.ladders[self.temperature]]
+        for _ in range(self.study.rounds):
+            for case in self.rng.sample(cases, len(cases)):
+                gc.collect()
+                start = time.process_time()
+                result = call(*case)
+                self.seconds[case] += (time.process_time() - start) / self.study.rounds
+                yield case, result
