@@ -6,6 +6,7 @@ Each batch is saved when it is done, and the same command goes on from there.
 """
 
 import argparse
+import gc
 import json
 import random
 import sys
@@ -28,25 +29,24 @@ STUDIES = {
         SMOLLM,
         batches=len(names.SUBJECTS),
         batch_size=1,
-        sizes=(200,),
-        ladders={LOW: (200, 800, 2400, 7200, 21600), USUAL: (150, 250, 400)},
+        k=200,
+        rounds=2,
+        ladders={LOW: (200, 800, 2400, 7200), USUAL: (150, 400)},
     ),
     "short": Study(
         partial(answers.run, max_new_tokens=6, stop_strings=["\n"]),
         SMOLLM,
-        batches=16,
+        batches=20,
         batch_size=8,
-        sizes=(8, 32),
-        ladders={LOW: (6, 24, 96, 256, 768), USUAL: (6, 16, 40, 96)},
-        rounds=2,
-        repeats=6,
+        ladders={LOW: (8, 32, 96, 256, 640), USUAL: (8, 20, 48, 112)},
+        rounds=3,
+        repeats=16,
     ),
     "reasoning": Study(
         partial(answers.run, max_new_tokens=256),
         "HuggingFaceTB/SmolLM2-360M-Instruct",  # the smaller model gets next to none right
         batches=8,
         batch_size=4,
-        sizes=(8,),
         ladders={LOW: (6, 14)},
         repeats=3,
     ),
@@ -55,7 +55,6 @@ STUDIES = {
         T5,
         batches=16,
         batch_size=4,
-        sizes=(8,),
         ladders={LOW: (6, 14, 32), USUAL: (6, 14)},
         rounds=2,
         repeats=6,
@@ -63,11 +62,10 @@ STUDIES = {
     "gradient": Study(
         translation.run_gradient,
         T5,
-        batches=12,
+        batches=10,
         batch_size=4,
-        sizes=(8,),
-        ladders={LOW: (8, 16, 32), USUAL: (6, 11)},
-        rounds=3,
+        ladders={LOW: (8, 20), USUAL: (6, 11)},
+        rounds=4,
     ),
 }
 
@@ -82,6 +80,7 @@ def items_of(name, batch, pairs):
 def warm(name):
     model, tokenizer = sbs_decode.optimize(load(name, "cpu", "bfloat16")), AutoTokenizer.from_pretrained(name)
     sbs_decode.sample(model, ["A first call is slower."], tokenizer=tokenizer, k=8, max_new_tokens=4)
+    gc.freeze()  # or each collection would go through all that was imported
     return model, tokenizer
 
 

@@ -1,8 +1,8 @@
-import gc
 import sys
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -67,7 +67,7 @@ def test_the_gain_is_read_at_equal_time_and_never_beyond_the_ladder(seconds, at_
     cases = [("distinct", 8, seconds, 0.01), *(("ordinary", n, 1 + n / 10, 1 / n) for n in (4, 16, 64))]
     keys = "batch", "arm", "size", "seconds", "accuracy error"
     rows = [dict(zip(keys, (batch, *case), strict=True)) for batch in range(3) for case in cases]
-    comparison = Comparison(rows, RATIOS[1], 8)
+    comparison = Comparison(rows, RATIOS[1])
     assert comparison.gain()[0] == pytest.approx(at_equal_time, nan_ok=True)
     assert comparison.gain(8)[0] == pytest.approx(12.5)
 
@@ -79,7 +79,7 @@ def test_the_script_prints_every_task_and_resumes(tmp_path, monkeypatch, capsys)
     small = {
         "batches": 2,
         "batch_size": 1,
-        "sizes": (4,),
+        "k": 4,
         "ladders": {LOW: (4, 5)},
         "rounds": 2,
         "repeats": 2,
@@ -91,12 +91,13 @@ def test_the_script_prints_every_task_and_resumes(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(measure_equal_time, "load", lambda name, *_: models[name])
     monkeypatch.setattr("equal_time.names.MAX_DRAWS", 8)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(gc, "collect", lambda: None)
+    monkeypatch.setattr("measure_equal_time.gc", Mock())
+    monkeypatch.setattr("equal_time.trial.gc", Mock())
     (text := tmp_path / "text").write_text("It is a very good day for a walk today.\n" * 2)
     monkeypatch.setattr(sys, "argv", ["script", str(text), str(text), "--output", str(tmp_path)])
     measure_equal_time.main()
     first = capsys.readouterr().out
-    assert all(f"| {line.label} | 4 |" in first for line in RATIOS + SHARES)
+    assert all(f"| {line.label} | {line.study} |" in first for line in RATIOS + SHARES)
     measure_equal_time.main()
     assert capsys.readouterr() == (first, "")
     measure_equal_time.warm.cache_clear()

@@ -7,7 +7,7 @@ from math import comb
 import numpy as np
 
 from equal_time.questions import last_number
-from equal_time.trial import DISTINCT, ORDINARY
+from equal_time.trial import DISTINCT, ORDINARY, covered
 
 PASS_AT, VOTES = 4, 200
 
@@ -24,23 +24,20 @@ def run(trial, **settings):
         answers = read(texts)
         return samples, answers, None if arm == ORDINARY else weighted_results(samples, answers, truths)
 
-    pools, results, facts = [[] for _ in prompts], defaultdict(list), defaultdict(list)
+    pools, results, facts = [[] for _ in prompts], [], defaultdict(list)
     for (arm, size), (samples, answers, found) in trial.take_turns(answer):
         facts[arm, size].append([samples.lengths.double().mean(), samples.truncated.double().mean()])
         if arm == ORDINARY:
             for pool, row in zip(pools, answers, strict=True):
                 pool += row
         else:
-            results[size].append(found[:, :, None])
+            results.append(found[:, :, None])
 
-    samples, texts = trial.draw(DISTINCT, max(study.sizes), [*prompts], repeats=study.repeats, **settings)
-    answers, measures = read(texts), {}
-    for size in study.sizes:
-        heads = [row[:size] for row in answers]
-        found = weighted_results(samples.head(size), heads, np.repeat(truths, study.repeats))
-        found = np.concatenate([*results[size], found.reshape(len(found), len(prompts), -1)], 2)
-        measures[DISTINCT, size] = _named(*found.mean((1, 2)), *found[:2].var(2, ddof=1).mean(1))
-        measures[DISTINCT, size]["covered"] = samples.head(size).log_probs.exp().sum(1).mean().item()
+    samples, texts = trial.draw(DISTINCT, study.k, [*prompts], repeats=study.repeats, **settings)
+    further = weighted_results(samples, read(texts), np.repeat(truths, study.repeats))
+    found = np.concatenate([*results, further.reshape(len(further), len(prompts), -1)], 2)
+    own = _named(*found.mean((1, 2)), *found[:2].var(2, ddof=1).mean(1))
+    measures = {(DISTINCT, study.k): own | {"covered": covered(samples)}}
     rng = np.random.default_rng(trial.rng.getrandbits(63))
     for size in study.ladders[trial.temperature]:
         found = [pooled_results(*each, size, rng) for each in zip(pools, truths, strict=True)]

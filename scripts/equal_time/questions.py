@@ -1,10 +1,11 @@
 """Seeded arithmetic questions whose answers are computed, easy enough for a very small model."""
 
+import operator
 import random
 import re
 from typing import NamedTuple
 
-_OPERATIONS = {"plus": lambda a, b: a + b, "minus": lambda a, b: a - b, "times": lambda a, b: a * b}
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _PLACES = ["box", "basket", "bag", "drawer", "crate"]
 _THINGS = ["apples", "pencils", "coins", "books", "marbles", "eggs"]
 
@@ -17,10 +18,9 @@ class Question(NamedTuple):
 def short_question(seed):
     """One operation, after an example that shows that the answer is a bare number."""
     rng = random.Random(seed)
-    name = rng.choice([*_OPERATIONS])
-    small, large = sorted(rng.randint(2, 12 if name == "times" else 30) for _ in range(2))
-    prompt = f"Q: What is 4 plus 9?\nA: 13\nQ: What is {large} {name} {small}?\nA:"
-    return Question(prompt, _OPERATIONS[name](large, small))
+    sign = rng.choice([*_OPERATIONS])
+    small, large = sorted(rng.randint(2, 12 if sign == "*" else 30) for _ in range(2))
+    return Question(f"4 + 9 = 13\n{large} {sign} {small} =", _OPERATIONS[sign](large, small))
 
 
 def word_problem(seed):

@@ -43,13 +43,14 @@ MEANS = [
 class Comparison:
     """One measure of a distinct sample of size k, and of each number of ordinary draws, batch by batch."""
 
-    def __init__(self, rows, line, k):
+    def __init__(self, rows, line):
         cases = defaultdict(list)
         for row in sorted(rows, key=lambda row: (row["size"], row["batch"])):
-            if row["arm"] == ORDINARY or (row["arm"], row["size"]) == (line.arm, k):
+            if row["arm"] in (ORDINARY, line.arm):
                 cases[row["arm"], row["size"]].append((row["seconds"], row[line.measure]))
-        self.k, self.is_ratio, self.is_error = k, line in RATIOS, line.measure.endswith("error")
-        own = cases.pop((line.arm, k))
+        self.is_ratio, self.is_error = line in RATIOS, line.measure.endswith("error")
+        [self.k] = (size for arm, size in cases if arm == line.arm)
+        own = cases.pop((line.arm, self.k))
         self.ladder = [size for _, size in cases]
         self.batches = np.array([own, *cases.values()]).swapaxes(0, 1)
         self.means = self.batches.mean(0)
@@ -86,36 +87,30 @@ def jackknife(statistic, batches):
 
 
 def comparisons(rows, line):
-    """For each k, the comparison at each temperature that has several batches."""
-    found = defaultdict(dict)
+    """One for each temperature that has several batches."""
+    found = {}
     for temperature in TEMPERATURES:
         own = [row for row in rows if (row["study"], row["temperature"]) == (line.study, temperature)]
         if len({row["batch"] for row in own}) > 1:
-            for k in sorted({row["size"] for row in own if row["arm"] == line.arm}):
-                found[k][temperature] = Comparison(own, line, k)
+            found[temperature] = Comparison(own, line)
     return found
 
 
 def report(rows):
+    found = {line: comparisons(rows, line) for line in RATIOS + SHARES + MEANS}
+    header = ["Task", *(name for each in TEMPERATURES for name in (f"n at {each}", f"Gain at {each}"))]
     for lines in RATIOS, SHARES:
-        header = [
-            "Task",
-            "k",
-            *(name for each in TEMPERATURES for name in (f"n at {each}", f"Gain at {each}")),
-        ]
         table = [
-            [line.label, k, *(cell for each in TEMPERATURES for cell in _cells(found.get(each)))]
+            [line.label, *(cell for each in TEMPERATURES for cell in _cells(found[line].get(each)))]
             for line in lines
-            for k, found in comparisons(rows, line).items()
         ]
         print_table(header, table)
 
-    header = ["Task", "Study", "Arm", "k", "Temperature", "Batches", "Distinct", "Ordinary", "Gain at n = k"]
+    header = ["Task", "Study", "Arm", "Temperature", "Batches", "Distinct", "Ordinary", "Gain at n = k"]
     table = [
-        [line.label, line.study, line.arm, k, temperature, len(each.batches), *_details(each)]
-        for line in RATIOS + SHARES + MEANS
-        for k, found in comparisons(rows, line).items()
-        for temperature, each in found.items()
+        [line.label, line.study, line.arm, temperature, len(each.batches), *_details(each)]
+        for line in found
+        for temperature, each in found[line].items()
     ]
     print_table(header, table)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import sbs_decode
-from equal_time.trial import CONTROLLED, DISTINCT, ORDINARY
+from equal_time.trial import CONTROLLED, DISTINCT, ORDINARY, covered
 from sbs_decode.estimators.metrics import sentence_scores
 
 
@@ -33,14 +33,13 @@ def run_bleu(trial):
         (pool if case[0] == ORDINARY else estimates[case]).append(values)
 
     more = {"repeats": study.repeats, "references": references}
-    (samples, texts), measures = trial.draw(CONTROLLED, max(study.sizes), **more, **settings), {}
+    (samples, texts), measures = trial.draw(CONTROLLED, study.k, **more, **settings), {}
     for (arm, size), timed in estimates.items():
         method = None if arm == CONTROLLED else "unordered_set"  # naming a method turns the correction off
-        heads = [row[:size] for row in texts]
-        further = sbs_decode.expected_score(samples.head(size), heads, references, method=method).value
+        further = sbs_decode.expected_score(samples, texts, references, method=method).value
         values = torch.cat([*timed, further.view(len(references), -1)], 1)
         measures[arm, size] = {"bleu": values.mean().item() / 100, "bleu error": values.var(1).mean().item()}
-        measures[arm, size]["covered"] = samples.head(size).log_probs.exp().sum(1).mean().item()
+        measures[arm, size]["covered"] = covered(samples)
     pool = torch.cat(pool, 1)
     for n in study.ladders[trial.temperature]:
         measures[ORDINARY, n] = {

@@ -24,10 +24,9 @@ class Study:
     model: str
     batches: int
     batch_size: int
-    sizes: tuple[int, ...]
-    """The k of the distinct samples."""
     ladders: dict[float, tuple[int, ...]]
-    """For each temperature, numbers of ordinary draws whose times enclose those of the distinct samples."""
+    """For each temperature, numbers of ordinary draws whose times enclose that of a distinct sample."""
+    k: int = 8
     rounds: int = 1
     """How often each call is timed."""
     repeats: int = 0
@@ -38,6 +37,11 @@ def ordinary_search(engine, noise_keys, k):
     """Independent draws that share the passes of equal prefixes, as under `repeats`, but in one sample."""
     policy = independent_draws(first_child_keys(noise_keys, k))
     return sbs_decode.Samples.from_tree(beam_search(engine, noise_keys, k, policy))
+
+
+def covered(samples):
+    """The probability that a distinct sample holds, on average."""
+    return samples.log_probs.exp().sum(1).mean().item()
 
 
 class Trial:
@@ -72,7 +76,7 @@ class Trial:
 
     def take_turns(self, call, arms=(DISTINCT,)):
         """Time `call(arm, size)` for these arms and the ladder, in a random order, and yield each result."""
-        cases = [(arm, size) for arm in arms for size in self.study.sizes]
+        cases = [(arm, self.study.k) for arm in arms]
         cases += [(ORDINARY, size) for size in self.study.ladders[self.temperature]]
         for _ in range(self.study.rounds):
             for case in self.rng.sample(cases, len(cases)):
