@@ -8,10 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 import sbs_decode
-from sbs_decode.search.beam import beam_search
+from sbs_decode.search.beam import beam_search, select
+from sbs_decode.search.gumbel import Nodes
 from sbs_decode.search.noise import first_child_keys
-from sbs_decode.strategies.baselines import independent_draws
+from sbs_decode.search.step import Step
 
 LOW, USUAL = TEMPERATURES = 0.3, 1.0
 DISTINCT, CONTROLLED, ORDINARY = "distinct", "controlled", "ordinary"
@@ -33,10 +36,20 @@ class Study:
     """Further distinct samples, which only measure the error and are not timed."""
 
 
+def independent_draws(beam, next_tokens):
+    """Each slot is a stochastic beam of width one. At the start, only the first holds a prefix."""
+    rows, k = next_tokens.rows, next_tokens.rows.shape[1]
+    if next_tokens.depth:
+        parents, apart = torch.arange(k).expand_as(rows), Nodes(*(field.reshape(-1, 1) for field in beam))
+    else:
+        parents, apart = torch.zeros_like(rows), Nodes.roots(first_child_keys(beam.noise_keys[:, 0], k), 1)
+    step = select(apart, next_tokens.for_rows(rows.gather(1, parents).view(-1, 1)))
+    return Step(Nodes(*(field.view_as(rows) for field in step.nodes)), parents, step.tokens.view_as(rows))
+
+
 def ordinary_search(engine, noise_keys, k):
     """Independent draws that share the passes of equal prefixes, as under `repeats`, but in one sample."""
-    policy = independent_draws(first_child_keys(noise_keys, k))
-    return sbs_decode.Samples.from_tree(beam_search(engine, noise_keys, k, policy))
+    return sbs_decode.Samples.from_tree(beam_search(engine, noise_keys, k, independent_draws))
 
 
 def covered(samples):
