@@ -6,7 +6,7 @@ data:
   dataset: wmt/wmt14
   languages: en-fr
 diversity:
-  sentences: 100
+  sentences: 60
   sizes: [10]
   temperatures: [0.2, 0.4, 0.6, 0.8]
   penalties: [0.4, 0.8]

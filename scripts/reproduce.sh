@@ -5,5 +5,15 @@ set -eu
 root=$(dirname "$0")/..
 experiment=${1:?name the experiment: diversity or estimation}
 shift
-written=$(sbs-decode "$experiment" "$root/configs/cpu.yaml" "$@")
-echo "$written" | grep -v '\.pdf$' | while read -r file; do cp -v "$file" "$root/docs/figures/"; done
+sbs-decode "$experiment" "$root/configs/cpu.yaml" "$@"
+sbs-decode "$experiment" "$root/configs/cpu-detail.yaml" "$@"
+cd "$root/docs/figures"
+runs=../../runs
+if [ "$experiment" = diversity ]; then
+    cp -v $runs/cpu/diversity.png $runs/cpu/diversity*.csv .
+    cp -v $runs/cpu-detail/diversity.png diversity-cuts.png
+    cp -v $runs/cpu-detail/diversity-comparisons.csv diversity-cuts.csv
+else
+    cp -v $runs/cpu/estimation-error.png $runs/cpu/estimation-error.csv .
+    cp -v $runs/cpu-detail/estimation-bleu.png $runs/cpu-detail/estimation-entropy.png $runs/cpu-detail/estimation.csv .
+fi

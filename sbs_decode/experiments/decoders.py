@@ -1,6 +1,7 @@
 """Many decoders in one search, so that a prefix which several of them reach is run through the model once."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -33,12 +34,14 @@ class Decoder(NamedTuple):
 
 def decode_together(decoders: Sequence[Decoder], engine: Engine, noise_keys: Tensor, width: int) -> Samples:
     """A search per input and decoder, with empty slots after its own k. An input's searches share noise."""
-    searches, scratch = [*decoders] * len(noise_keys), torch.empty(0)
+    searches = [*decoders] * len(noise_keys)
+    empty = cache(torch.empty)  # one buffer for all steps, since a CPU is slow to map fresh pages
 
     def policy(beam: Nodes, next_tokens: NextTokens) -> Step:
-        nonlocal scratch  # kept, since a CPU takes longer to map fresh pages than to fill them
-        next_tokens = _reshaped(next_tokens, searches, scratch)
-        rows, scratch = next_tokens.rows, next_tokens.logits
+        logits = next_tokens.logits.to(torch.promote_types(next_tokens.logits.dtype, torch.float32))
+        scratch = empty(len(searches) * width, logits.shape[1], dtype=logits.dtype, device=logits.device)
+        logits, rows = _reshaped(logits, next_tokens.rows, searches, scratch)
+        next_tokens = NextTokens(logits, rows, 1.0, next_tokens.depth, next_tokens.blocks)
         # Searches with the same policy take their step at once, and those that have ended take none.
         groups: dict[tuple[int, str], list[int]] = {}
         for search in (rows >= 0).any(1).nonzero()[:, 0].tolist():
@@ -61,19 +64,16 @@ def decode_together(decoders: Sequence[Decoder], engine: Engine, noise_keys: Ten
     return Samples.from_tree(beam_search(engine, noise_keys[:, :1].expand(-1, len(decoders)), width, policy))
 
 
-def _reshaped(next_tokens: NextTokens, searches: Sequence[Decoder], scratch: Tensor) -> NextTokens:
-    """Each search's own distributions, with one row for each distinct temperature, cut and prefix."""
+def _reshaped(logits: Tensor, rows: Tensor, searches: list[Decoder], out: Tensor) -> tuple[Tensor, Tensor]:
+    """Each search's logits, in one row per distinct temperature, cut and prefix, and each slot's row."""
     own = [(each.temperature, CUTS.get(each.method), each.cutoff) for each in searches]
-    shapes, rows, count = [*dict.fromkeys(own)], next_tokens.rows.clone(), len(next_tokens.logits)
+    shapes, rows, count = [*dict.fromkeys(own)], rows.clone(), len(logits)
     pairs, is_open = rows + count * rows.new_tensor([*map(shapes.index, own)])[:, None], rows >= 0
     pairs, rows[is_open] = pairs[is_open].unique(return_inverse=True)
-    source = next_tokens.logits.to(torch.promote_types(next_tokens.logits.dtype, torch.float32))
-    logits = torch.index_select(
-        source, 0, (pairs % count).to(source.device), out=scratch.resize_(0).to(source)
-    )
+    logits = torch.index_select(logits, 0, (pairs % count).to(logits.device), out=out[: len(pairs)])
     parts = logits.split((pairs // count).bincount(minlength=len(shapes)).tolist())
     for part, (temperature, cut, cutoff) in zip(parts, shapes, strict=True):
         part.div_(temperature)
         if cut and len(part):
             part.copy_(cut(part, cutoff))
-    return NextTokens(logits, rows, 1.0, next_tokens.depth, next_tokens.blocks)
+    return logits, rows

@@ -21,7 +21,7 @@ _ESTIMATORS = {
     "systematic_beam_normalized": ("Systematic beam, normalised", reporting.SKY, "x--"),
     "conditional_poisson_beam": ("Conditional Poisson beam", reporting.PURPLE, "P-"),
     "conditional_poisson_beam_normalized": ("Conditional Poisson, normalised", reporting.PURPLE, "x--"),
-    "beam": ("Beam search, lower bound", "black", "+:"),
+    "beam": ("Beam search, lower bound", "gray", "x:"),
     "beam_normalized": ("Beam search, normalised", "black", ".--"),
 }
 
