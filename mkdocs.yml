@@ -44,6 +44,7 @@ nav:
       - Contributing: CONTRIBUTING.md
   - Results:
       - results/index.md
+      - results/when-to-use.md
       - Speed and memory: performance.md
       - results/diversity.md
       - results/estimation.md

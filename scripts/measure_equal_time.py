@@ -36,7 +36,7 @@ STUDIES = {
     "short": Study(
         partial(answers.run, max_new_tokens=6, stop_strings=["\n"]),
         SMOLLM,
-        batches=20,
+        batches=12,
         batch_size=8,
         ladders={LOW: (8, 32, 96, 256, 640), USUAL: (8, 20, 48, 112)},
         rounds=3,
@@ -45,7 +45,7 @@ STUDIES = {
     "reasoning": Study(
         partial(answers.run, max_new_tokens=256),
         "HuggingFaceTB/SmolLM2-360M-Instruct",  # the smaller model gets next to none right
-        batches=8,
+        batches=3,
         batch_size=4,
         ladders={LOW: (6, 14)},
         repeats=3,
@@ -53,7 +53,7 @@ STUDIES = {
     "bleu": Study(
         translation.run_bleu,
         T5,
-        batches=16,
+        batches=9,
         batch_size=4,
         ladders={LOW: (6, 14, 32), USUAL: (6, 14)},
         rounds=2,
@@ -62,7 +62,7 @@ STUDIES = {
     "gradient": Study(
         translation.run_gradient,
         T5,
-        batches=10,
+        batches=4,
         batch_size=4,
         ladders={LOW: (8, 20), USUAL: (6, 11)},
         rounds=4,

@@ -4,7 +4,7 @@ import re
 
 from equal_time.trial import ORDINARY
 
-SUBJECTS = ["cat", "bakery", "robot", "ship", "rock band", "village", "dragon", "racehorse", "planet", "café"]
+SUBJECTS = ["cat", "bakery", "robot", "ship", "rock band", "village", "dragon", "racehorse"]
 MAX_DRAWS = 20_000
 
 
