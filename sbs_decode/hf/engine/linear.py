@@ -68,18 +68,16 @@ class Product:
     def __init__(self, weight: Packed, layers: list[Any]) -> None:
         self.weight, self.layers = weight, layers
         self._dtype, self._sizes = layers[0].weight.dtype, [len(_matrix(layer)) for layer in layers]
-        self._bias = layers[0].bias
+        bias = layers[0].bias
         if len(layers) > 1 and any(layer.bias is not None for layer in layers):
             zeros = layers[0].weight.new_zeros(sum(self._sizes)).split(self._sizes)
             pairs = zip(layers, zeros, strict=True)
-            self._bias = torch.cat([none if layer.bias is None else layer.bias.data for layer, none in pairs])
+            bias = torch.cat([none if layer.bias is None else layer.bias.data for layer, none in pairs])
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
-        self.multiply = weight.multiply if self._bias is None else self._with_bias
+        # A method stored here would make a cycle, which keeps a replaced weight until the collector runs.
+        self.multiply = weight.multiply if bias is None else lambda input: weight.multiply(input).add_(bias)
         """It takes and gives the dtype of the packed weight."""
-
-    def _with_bias(self, input: Tensor) -> Tensor:
-        return self.weight.multiply(input).add_(self._bias)
 
     def forward_of(self, index: int, input: Tensor) -> Tensor:
         """The first layer to be given an input computes the outputs of all."""
