@@ -120,7 +120,7 @@ def test_masking_samples_the_masked_distribution():
     assert samples.acceptance is None
 
 
-def test_a_matcher_reads_each_token_of_the_beam_once(monkeypatch):
+def test_each_token_is_read_once_for_the_mask_and_at_most_once_for_drafts(monkeypatch):
     model, inputs = setup(tiny_llama)
     advance, tokens, rows = GrammarConstraint.advance, [], []
     monkeypatch.setattr(
@@ -132,7 +132,7 @@ def test_a_matcher_reads_each_token_of_the_beam_once(monkeypatch):
     )
     inputs |= {"grammar": Grammar.regex("[ab]{30}"), "max_new_tokens": 40}
     sample(model, **inputs, k=8, seed=0, conditional=False)
-    assert len(tokens) - tokens.count(EOS) == sum(rows[1:])
+    assert sum(rows[1:]) <= len(tokens) - tokens.count(EOS) <= 2 * sum(rows[1:])
 
 
 @all_kinds
